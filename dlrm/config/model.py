@@ -1,0 +1,79 @@
+"""Settings for the model and its tables."""
+
+from typing import Literal, Self
+
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+
+from dlrm.config.section import Section
+
+
+class Normal(Section):
+    mean: float = 0.0
+    std: PositiveFloat
+
+
+class Uniform(Section):
+    low: float
+    high: float
+
+    @model_validator(mode="after")
+    def _check_order(self) -> Self:
+        if self.low > self.high:
+            raise ValueError("low must not exceed high")
+        return self
+
+
+Initializer = Literal["dlrm", "fan_in"] | Normal | Uniform
+
+
+class InputsConfig(Section):
+    dense: NonNegativeInt | None = None
+    """How many dense values a sample has, for `memory` and `bench` without data."""
+    table_rows: list[PositiveInt] | None = None
+    """Each table's rows. With data, the id columns are hashed into these sizes, in order."""
+    ids_per_bag: PositiveInt = 1
+    """How many ids a bag holds, for `memory` and `bench` without data."""
+
+
+class ModelConfig(Section):
+    dim: PositiveInt = 16
+    """The width of a table row, and of the bottom MLP's output."""
+    bottom: list[PositiveInt] = [64]
+    """The bottom MLP's hidden widths. A last layer of width `dim` follows them."""
+    top: list[PositiveInt] = [128, 64]
+    """The top MLP's hidden widths. A last layer gives the logit."""
+    interaction: Literal["dot", "cat", "cross"] = "dot"
+    """Pairwise dot products, concatenation, or DCNv2's low-rank cross network."""
+    itself: bool = False
+    """With `dot`, also take each vector's product with itself."""
+    cross_layers: PositiveInt = 3
+    """With `cross`, the number of layers."""
+    cross_rank: PositiveInt = 64
+    """With `cross`, the rank of each layer's matrix."""
+    dropout: float = Field(default=0.0, ge=0, lt=1)
+    """The share of the MLPs' hidden activations zeroed in training."""
+    loss: Literal["bce", "mse"] = "bce"
+    """Binary cross-entropy, or the squared error of the probability."""
+    init: Initializer = "dlrm"
+    """How the MLPs start: `dlrm`, `fan_in`, `{mean, std}` or `{low, high}`."""
+
+    @model_validator(mode="after")
+    def _check_interaction_keys(self) -> Self:
+        for key, needs in ("itself", "dot"), ("cross_layers", "cross"), ("cross_rank", "cross"):
+            changed = getattr(self, key) != ModelConfig.model_fields[key].default
+            if changed and self.interaction != needs:
+                raise ValueError(f"{key} needs model.interaction={needs}")
+        return self
+
+
+class TablesConfig(Section):
+    init: Initializer = Normal(std=0.01)
+    """How the rows start: `dlrm`, `fan_in`, `{mean, std}` or `{low, high}`."""
+    pooling: Literal["sum", "mean"] = "sum"
+    """How a bag's rows are combined. An empty bag is zero either way."""
+    dtype: Literal["fp32", "bf16"] = "fp32"
+    """How rows are stored. bf16 halves their memory and is updated with stochastic rounding."""
+    placement: Literal["auto", "replicated", "sharded"] = "auto"
+    """Whether each device holds every table whole. `auto` replicates whenever that fits."""
+    shard_above_rows: NonNegativeInt = 100_000
+    """When sharded, tables with more rows than this are split over the devices."""

@@ -1,0 +1,121 @@
+"""Builds a config from the defaults, a YAML file and overrides, in that order."""
+
+import difflib
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, get_origin
+
+import yaml
+from pydantic import ValidationError
+
+from dlrm.config.job import Config
+from dlrm.config.section import Section
+from dlrm.errors import DlrmError
+
+
+def load_config(
+    base: str | Path | Config | None = None, overrides: Mapping[str, Any] | None = None
+) -> Config:
+    """The config in `base`, a YAML file or another config, changed at the given dotted keys."""
+    if isinstance(base, Config):
+        settings = base.flatten()
+    else:
+        settings = {} if base is None else _read_yaml(Path(base))
+    nested: dict[str, Any] = {}
+    for key, value in [*_dotted(settings), *_dotted(overrides or {})]:
+        section, _, name = key.rpartition(".")
+        if _holds_list(key) and isinstance(value, str | int):
+            value = [value]
+        (nested.setdefault(section, {}) if section else nested)[name] = value
+    try:
+        return Config.model_validate(nested)
+    except ValidationError as error:
+        raise DlrmError(_explain(error)) from None
+
+
+def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
+    """Overrides from texts like `optimizer.lr=0.1` or `model.top=[64, 32]`."""
+    overrides = {}
+    for assignment in assignments:
+        key, equals, text = assignment.partition("=")
+        if not equals:
+            raise DlrmError(f"--set takes section.key=value, not {assignment!r}")
+        structured = text.startswith(("[", "{"))
+        overrides[key.strip()] = _parse(text, key) if structured else _nulls(text)
+    return overrides
+
+
+def dump_config(config: Config) -> str:
+    return yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
+
+
+class _TextLoader(yaml.SafeLoader):
+    """Leaves scalars for pydantic to type, so that a column `no` or `007` keeps its name."""
+
+
+_TextLoader.yaml_implicit_resolvers = {
+    first: [(tag, pattern) for tag, pattern in resolvers if tag.endswith((":null", ":merge"))]
+    for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
+}
+
+
+def _nulls(text: str) -> str | None:
+    return None if text == "null" else text
+
+
+def _parse(text: str | bytes, source: str | Path) -> Any:
+    try:
+        return yaml.load(text, _TextLoader)
+    except yaml.YAMLError as error:
+        raise DlrmError(f"{source} is not valid YAML: {error}") from None
+
+
+def _read_yaml(path: Path) -> dict[str, Any]:
+    if not path.is_file():
+        raise DlrmError(f"there is no config file at {path}")
+    settings = _parse(path.read_bytes(), path) or {}
+    if not isinstance(settings, dict):
+        raise DlrmError(f"{path} is not a config: it must map keys to values")
+    return settings
+
+
+def _sections() -> dict[str, type[Section]]:
+    defaults = {name: field.default for name, field in Config.model_fields.items()}
+    return {name: type(value) for name, value in defaults.items() if isinstance(value, Section)}
+
+
+def _holds_list(key: str) -> bool:
+    section, _, name = key.rpartition(".")
+    return bool(section) and get_origin(_sections()[section].model_fields[name].annotation) is list
+
+
+def _dotted(settings: Mapping[str, Any]) -> list[tuple[str, Any]]:
+    """Each setting under its dotted key, which must exist."""
+    pairs = []
+    for key, value in settings.items():
+        if key not in _sections():
+            pairs.append((str(key), value))
+        elif isinstance(value, Mapping | None):
+            pairs += [(f"{key}.{name}", setting) for name, setting in (value or {}).items()]
+        else:
+            raise DlrmError(f"{key} is a section: set one of its keys, as in {key}.KEY=VALUE")
+    known = list(Config().flatten())
+    for key, _ in pairs:
+        if key not in known:
+            raise DlrmError(f"unknown config key {key}; the nearest is {_nearest(key, known)}")
+    return pairs
+
+
+def _nearest(key: str, known: list[str]) -> str:
+    same_name = [other for other in known if other.split(".")[-1] == key.split(".")[-1]]
+    return difflib.get_close_matches(key, same_name or known, n=1, cutoff=0)[0]
+
+
+def _explain(error: ValidationError) -> str:
+    problems: dict[str, str] = {}
+    for problem in error.errors():
+        key = ".".join(str(part) for part in problem["loc"][:2])
+        message = problem["msg"].removeprefix("Value error, ")
+        given = "" if isinstance(problem["input"], dict) else f" (got {problem['input']!r})"
+        problems[key] = f"{problems[key]}; or {message}" if key in problems else message + given
+    return "\n".join(f"{key}: {message}" for key, message in problems.items())

@@ -1,0 +1,63 @@
+"""Settings for the optimizer, the loop and its checkpoints."""
+
+from typing import Literal
+
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+
+from dlrm.config.section import Section
+
+OptimizerName = Literal["sgd", "adagrad", "rowwise_adagrad"]
+Precision = Literal["fp32", "bf16"]
+
+
+class OptimizerConfig(Section):
+    name: OptimizerName = "adagrad"
+    """`sgd` is the weighted sum. `rowwise_adagrad` keeps one accumulator per table row."""
+    lr: PositiveFloat = 0.02
+    """The learning rate."""
+    table_lr: PositiveFloat | None = None
+    """The tables' learning rate, where it differs from `lr`."""
+    weight_decay: NonNegativeFloat = 0.0
+    """Each step scales the MLPs by `1 - lr * weight_decay`."""
+    table_weight_decay: NonNegativeFloat = 0.0
+    """Each step scales the rows that it touches by `1 - table_lr * table_weight_decay`."""
+    warmup_steps: NonNegativeInt = 0
+    """The rates rise linearly over this many steps."""
+    decay_start: NonNegativeInt = 0
+    """The step at which the rates begin to fall."""
+    decay_steps: NonNegativeInt = 0
+    """The rates fall quadratically over this many steps. 0 keeps them level."""
+
+
+class TrainingConfig(Section):
+    batch_size: PositiveInt | None = None
+    """Samples per step, over all devices. By default it suits the number of rows."""
+    epochs: PositiveInt = 10
+    """The most passes over the data."""
+    max_steps: PositiveInt | None = None
+    """The most steps."""
+    shuffle: bool = True
+    """Whether each epoch takes the rows in a new order."""
+    valid_every_steps: PositiveInt | None = None
+    """Steps between validations. By default it suits the number of rows."""
+    patience: NonNegativeInt = 4
+    """Stop after this many validations without a better log loss. 0 never stops early."""
+    log_every_steps: PositiveInt = 50
+    """Steps between points on the training curve, and between checks for divergence."""
+    precision: Literal["auto"] | Precision = "auto"
+    """What the model computes in. `auto` is bf16 on a GPU that has it, and otherwise fp32."""
+    init_from: str | None = None
+    """A run whose model and encoder this one starts from."""
+    profile: bool = False
+    """Write a profiler trace of a few early steps into the run folder."""
+    stall_seconds: PositiveFloat = 300.0
+    """The job ends when one device has kept the others waiting this long."""
+
+
+class CheckpointConfig(Section):
+    every_steps: PositiveInt | None = None
+    """Steps between checkpoints, on top of the timer."""
+    every_minutes: PositiveFloat = 10.0
+    """The longest time between checkpoints."""
+    keep: PositiveInt = 2
+    """How many of the newest checkpoints to keep, beside the best."""

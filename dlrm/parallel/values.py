@@ -1,0 +1,53 @@
+"""Named values that are read and written by rows, wherever those rows live."""
+
+import torch
+from torch import Tensor
+
+from dlrm.parallel.world import World
+
+
+class WholeValue:
+    """A value that this device holds all of."""
+
+    def __init__(self, local: Tensor) -> None:
+        self.local = local
+        self.shape: tuple[int, ...] = tuple(local.shape)
+        self.dtype = local.dtype
+
+    def read(self, start: int, stop: int) -> Tensor:
+        return self.local[start:stop]
+
+    def write(self, start: int, block: Tensor) -> None:
+        self.local[start : start + len(block)] = block
+
+
+class ShardedValue(WholeValue):
+    """A value whose row `r` is row `r // size` on rank `r % size`.
+
+    Dealing rows out in turn spreads the popular ones, which a vocabulary puts first.
+    """
+
+    def __init__(self, local: Tensor, rows: int, world: World) -> None:
+        super().__init__(local)
+        self.shape, self.world = (rows, *local.shape[1:]), world
+
+    def read(self, start: int, stop: int) -> Tensor:
+        """A collective: each rank adds its own rows to a block of zeros."""
+        block = self.local.new_zeros(stop - start, *self.shape[1:])
+        mine, held = self._own(block, start)
+        mine.copy_(held)
+        # Summed as bytes, which keeps every bit: as floats, -0.0 + 0.0 would lose its sign.
+        self.world.start_sum(block.view(torch.uint8))
+        self.world.finish_sums()
+        return block
+
+    def write(self, start: int, block: Tensor) -> None:
+        mine, held = self._own(block, start)
+        held.copy_(mine)
+
+    def _own(self, block: Tensor, start: int) -> tuple[Tensor, Tensor]:
+        """This rank's rows of a block, and where it keeps them."""
+        skipped = (self.world.rank - start) % self.world.size
+        mine = block[skipped :: self.world.size]
+        first = (start + skipped) // self.world.size
+        return mine, self.local[first : first + len(mine)]

@@ -1,0 +1,140 @@
+"""One rank's process: takes a device, joins the others, and runs the job."""
+
+import json
+import os
+import pkgutil
+import signal
+import sys
+import threading
+import traceback
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from dlrm.config import DeviceKind
+from dlrm.errors import DlrmError, StoppedError
+from dlrm.parallel.launch import under_torchrun
+from dlrm.parallel.world import LostPeerError, World
+
+_STARTUP_SECONDS = 120.0
+"""Ranks finish importing torch at different times, so they may wait this long to first meet."""
+
+
+def choose_device(kind: DeviceKind, index: int = 0, count: int = 1) -> torch.device:
+    """Device `index` of the `count` that are wanted on this host."""
+    gpus = 0 if kind == "cpu" else torch.cuda.device_count()
+    if kind != "cuda" and not gpus:
+        return torch.device("cpu")
+    if count > gpus:
+        raise DlrmError(
+            f"{count} GPU(s) asked for, but this host has {gpus}: lower --devices, "
+            "or use --device cpu"
+        )
+    return torch.device("cuda", index)
+
+
+def connect(
+    device: torch.device,
+    rank: int,
+    size: int,
+    store: dist.Store,
+    stall_seconds: float,
+    backend: str | None = None,
+) -> World:
+    """Joins the ranks that share `store`: over NCCL on GPUs, and over gloo on CPUs."""
+    on_gpu = device.type == "cuda"
+    if on_gpu:
+        torch.cuda.set_device(device)
+    store.set(f"arrived/{rank}", "")
+    try:
+        startup = timedelta(seconds=max(stall_seconds, _STARTUP_SECONDS))
+        store.wait([f"arrived/{other}" for other in range(size)], startup)
+        timeout = timedelta(seconds=stall_seconds)
+        backend = backend or ("nccl" if on_gpu else "gloo")
+        dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
+        return World(device, rank, size, dist.new_group(backend="gloo", timeout=timeout))
+    except RuntimeError as error:
+        raise LostPeerError(f"rank {rank} could not reach the other devices: {error}") from error
+
+
+def run_here(job: dict[str, Any], devices: int | None) -> Any:
+    """Runs the job in this process: alone, or as one of torchrun's ranks."""
+    target = pkgutil.resolve_name(job["target"])
+    if not under_torchrun():
+        return target(World(choose_device(job["device"])), job["payload"])
+    size = int(os.environ["WORLD_SIZE"])
+    if devices not in (None, size):
+        raise DlrmError(f"--devices is {devices}, but torchrun started {size} processes")
+    local_size = int(os.environ.get("LOCAL_WORLD_SIZE", size))
+    device = choose_device(job["device"], int(os.environ["LOCAL_RANK"]), local_size)
+    store, rank, _ = next(dist.rendezvous("env://"))
+    world = connect(device, rank, size, _fresh_keys(store, rank, size), job["stall_seconds"])
+    world.local_size = local_size
+    result = target(world, job["payload"])
+    dist.destroy_process_group()
+    return result
+
+
+def _fresh_keys(store: dist.Store, rank: int, size: int) -> dist.Store:
+    """A part of torchrun's store that no earlier attempt has written its dead addresses to.
+
+    Agents count restarts apart, so the ranks agree on a name: rank 0 repeats the latest token of
+    each, and a rank believes the answer that holds its own.
+    """
+    token = os.urandom(8).hex()
+    store.set(f"dlrm/token/{rank}", token)
+    if rank > 0:
+        name = store.get(f"dlrm/answer/{token}").decode()
+        store.add(f"dlrm/{name}/answered", 1)
+        return dist.PrefixStore(f"dlrm/{name}", store)
+    while store.add(f"dlrm/{token}/answered", 0) < size - 1:
+        for other in range(1, size):
+            store.set(f"dlrm/answer/{store.get(f'dlrm/token/{other}').decode()}", token)
+        threading.Event().wait(0.05)
+    return dist.PrefixStore(f"dlrm/{token}", store)
+
+
+def _exit_with_parent() -> None:
+    while os.read(sys.stdin.fileno(), 1):
+        pass
+    os._exit(1)
+
+
+def _run_supervised(folder: Path, rank: int, size: int) -> dict[str, Any]:
+    job = json.loads((folder / "job.json").read_text())
+    try:
+        device = choose_device(job["device"], rank, size)
+        torch.set_num_threads(max(torch.get_num_threads() // size, 1))
+        target = pkgutil.resolve_name(job["target"])
+        store = dist.FileStore(str(folder / "store"), size)
+        world = connect(device, rank, size, store, job["stall_seconds"])
+        result = target(world, job["payload"])
+        world.highest()
+        return {"result": result}
+    except StoppedError as error:
+        return {"stopped": [str(error), error.signal_number]}
+    except LostPeerError as error:
+        return {"lost": str(error)}
+    except (DlrmError, OSError) as error:
+        return {"error": str(error)}
+    except Exception:
+        return {"crash": traceback.format_exc()}
+
+
+def main() -> None:
+    folder, rank, size = Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3])
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    outcome = _run_supervised(folder, rank, size)
+    (folder / f"outcome-{rank}.json").write_text(json.dumps(outcome))
+    sys.stdout.flush()
+    sys.stderr.flush()
+    # An orderly shutdown would wait on collectives that a dead peer will never finish.
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    main()

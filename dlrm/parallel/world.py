@@ -1,0 +1,143 @@
+"""This process's place among the devices, and the collectives between them."""
+
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from dlrm.errors import DlrmError
+
+T = TypeVar("T")
+Action = Callable[[], object]
+
+_HEARTBEAT_SECONDS = 0.2
+
+
+class LostPeerError(DlrmError):
+    """Another device died or stalled. Its own error, if it left one, is the one to show."""
+
+
+class World:
+    """One of `size` processes, each with a device. Alone, every collective is free."""
+
+    def __init__(
+        self,
+        device: torch.device,
+        rank: int = 0,
+        size: int = 1,
+        host_group: dist.ProcessGroup | None = None,
+    ) -> None:
+        self.device, self.rank, self.size = device, rank, size
+        self.local_size = size
+        """How many of the ranks are on this host."""
+        self.is_leader = rank == 0
+        self.connected = host_group is not None
+        self.bytes_sent = 0
+        """The payload handed to gradient and row collectives so far."""
+        self.seconds_waited = 0.0
+        """The host's time inside collectives so far."""
+        self.outside_graph: Callable[[Action], object] = lambda action: action()
+        """Runs what a CUDA graph cannot hold. A capture replaces it, to cut the graph there."""
+        self._host_group = host_group
+        self._pending: list[dist.Work] = []
+
+    def scope(self, rank: int | None = None) -> str:
+        """The prefix of a device's layer names, such as `gpu_1/`. A lone device has none."""
+        return device_scope(self.device.type, self.rank if rank is None else rank, self.size)
+
+    def share(self, samples: int) -> slice:
+        """This device's part of a global batch. Parts may be uneven or empty."""
+        return slice(samples * self.rank // self.size, samples * (self.rank + 1) // self.size)
+
+    def start_sum(self, tensor: Tensor, rows: Callable[[], int] | None = None) -> None:
+        """Starts to all-reduce `tensor`, or its first `rows()` rows, in place."""
+
+        def start() -> None:
+            part = tensor if rows is None else tensor[: rows()]
+            self.bytes_sent += part.nbytes
+            with self._communicating():
+                self._pending.append(dist.all_reduce(part, async_op=True))
+
+        if self.connected:
+            self.outside_graph(start)
+
+    def finish_sums(self) -> None:
+        def finish() -> None:
+            with self._communicating():
+                while self._pending:
+                    self._pending.pop(0).wait()
+
+        if self.connected:
+            self.outside_graph(finish)
+
+    def all_to_all(
+        self, sent: Tensor, sizes: Sequence[int], received: Tensor, counts: Sequence[int]
+    ) -> None:
+        """Sends `sizes[r]` rows of `sent` to each rank `r`, and gets `counts[r]` from it."""
+        self.bytes_sent += sent.nbytes - sizes[self.rank] * sent[:1].nbytes
+        with self._communicating():
+            dist.all_to_all_single(received, sent, list(counts), list(sizes))
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's `value`, on every rank."""
+        values: list[Any] = [value] * self.size
+        if self.connected:
+            with self._communicating():
+                dist.all_gather_object(values, value, self._host_group)
+        return values
+
+    def highest(self, vote: int = 0) -> int:
+        """The highest of the ranks' votes. It waits for them all, but never for a GPU."""
+        if not self.connected:
+            return vote
+        votes = torch.tensor([vote])
+        with self._communicating():
+            dist.all_reduce(votes, dist.ReduceOp.MAX, self._host_group)
+        return int(votes)
+
+    @contextmanager
+    def taking_long(self) -> Iterator[None]:
+        """Work that each rank may take any time over. A heartbeat tells it from a stall."""
+        working, beating = threading.Event(), threading.Event()
+        working.set()
+        beating.set()
+        failures: list[LostPeerError] = []
+
+        def beat() -> None:
+            try:
+                while beating.is_set() and self.highest(working.is_set()):
+                    time.sleep(_HEARTBEAT_SECONDS if working.is_set() else 0)
+            except LostPeerError as error:
+                failures.append(error)
+
+        heart = threading.Thread(target=beat, daemon=True)
+        if self.connected:
+            heart.start()
+        try:
+            yield
+        except BaseException:
+            beating.clear()
+            raise
+        working.clear()
+        if self.connected:
+            heart.join()
+        if failures:
+            raise failures[0]
+
+    @contextmanager
+    def _communicating(self) -> Iterator[None]:
+        start = time.perf_counter()
+        try:
+            yield
+        except RuntimeError as error:
+            raise LostPeerError(f"rank {self.rank} lost the other devices: {error}") from error
+        self.seconds_waited += time.perf_counter() - start
+
+
+def device_scope(device_type: str, rank: int, devices: int) -> str:
+    return "" if devices == 1 else f"{'gpu' if device_type == 'cuda' else 'cpu'}_{rank}/"
