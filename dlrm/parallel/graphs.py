@@ -1,0 +1,162 @@
+"""Replays a function of a batch as CUDA graphs, cut into segments around its collectives."""
+
+import functools
+import gc
+import logging
+import warnings
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Generic, NamedTuple, TypeVar
+
+import torch
+
+from dlrm.batch import Batch
+from dlrm.parallel.world import Action, World
+
+T = TypeVar("T")
+Shapes = tuple[tuple[tuple[int, ...], torch.dtype] | None, ...]
+
+WARM_UP_CALLS = 2
+"""A shape's first calls run eagerly: they compile kernels and set up cuBLAS and NCCL."""
+MOST_SHAPES = 16
+_LEAST_IDS = 1024
+
+
+def replayed(function: Callable[[Batch], T], world: World) -> Callable[[Batch], T]:
+    """`function`, replayed on a GPU from one capture per batch shape.
+
+    It must read nothing back to the host, and whatever changes between calls must be in the batch
+    or in a tensor that stays in place. What it returns is valid until the next call.
+    """
+    if world.device.type != "cuda":
+        return function
+    return Replayer(function, world, CudaRecorder(world.device))
+
+
+class CudaRecorder:
+    """Records graphs that never run at the same time, and so can share their memory."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._pool = torch.cuda.graph_pool_handle()
+
+    @contextmanager
+    def aside(self) -> Iterator[None]:
+        """Work on the capturing stream, in order with the current one, which cannot capture."""
+        current, side = torch.cuda.current_stream(self._device), _capturing_stream(self._device)
+        side.wait_stream(current)
+        try:
+            with torch.cuda.stream(side):
+                yield
+        finally:
+            current.wait_stream(side)
+
+    def make_room(self) -> None:
+        torch.cuda.synchronize(self._device)
+        # Collecting some dead graph in mid-capture would invalidate the capture.
+        gc.collect()
+        torch.cuda.empty_cache()
+
+    def begin(self) -> None:
+        self._graph = torch.cuda.CUDAGraph()
+        # The default mode forbids other threads' CUDA calls too, such as the NCCL watchdog's.
+        self._graph.capture_begin(pool=self._pool, capture_error_mode="thread_local")
+
+    def end(self) -> Action:
+        """What replays the work since `begin`, none of which has run."""
+        with warnings.catch_warnings():
+            # Two collectives may follow each other with nothing in between.
+            warnings.filterwarnings("ignore", "The CUDA Graph is empty")
+            self._graph.capture_end()
+        return self._graph.replay
+
+
+@functools.cache
+def _capturing_stream(device: torch.device) -> torch.cuda.Stream:
+    # One for the process, since each stream gets its own cached memory and cuBLAS workspace.
+    return torch.cuda.Stream(device)
+
+
+class _Capture(NamedTuple, Generic[T]):
+    inputs: Batch
+    actions: list[Action]
+    """Graph segments, and between them the collectives."""
+    result: T
+
+
+class Replayer(Generic[T]):
+    """Each call has the effect of exactly one call of `function`."""
+
+    def __init__(
+        self, function: Callable[[Batch], T], world: World, recorder: CudaRecorder
+    ) -> None:
+        self._function, self._world, self._recorder = function, world, recorder
+        self._calls: Counter[Shapes] = Counter()
+        self.captures: dict[Shapes, _Capture[T]] = {}
+
+    def __call__(self, batch: Batch) -> T:
+        shapes = _padded_shapes(batch)
+        if shapes not in self.captures:
+            self._calls[shapes] += 1
+            inputs = _buffers(shapes, self._world.device)
+            if self._calls[shapes] <= WARM_UP_CALLS or len(self.captures) == MOST_SHAPES:
+                # Padded like the capture, so that it compiles the very kernels that will be needed.
+                _fill(inputs, batch)
+                with self._recorder.aside():
+                    return self._function(inputs)
+            self.captures[shapes] = self._capture(inputs)
+            if len(self.captures) == MOST_SHAPES:
+                logging.getLogger("dlrm").info(
+                    "%d batch shapes have CUDA graphs; any others will run eagerly", MOST_SHAPES
+                )
+        capture = self.captures[shapes]
+        _fill(capture.inputs, batch)
+        for action in capture.actions:
+            action()
+        return capture.result
+
+    def _capture(self, inputs: Batch) -> _Capture[T]:
+        recorder, world = self._recorder, self._world
+        actions: list[Action] = []
+
+        def cut(action: Action) -> None:
+            actions.extend([recorder.end(), action])
+            recorder.begin()
+
+        recorder.make_room()
+        with recorder.aside():
+            recorder.begin()
+            eagerly, world.outside_graph = world.outside_graph, cut
+            try:
+                result = self._function(inputs)
+            finally:
+                world.outside_graph = eagerly
+                actions.append(recorder.end())
+        return _Capture(inputs, actions, result)
+
+
+def id_capacity(ids: int) -> int:
+    """Room for ragged ids: one of four sizes per doubling, so under a quarter is padding."""
+    step = max(1 << max(ids.bit_length() - 3, 0), _LEAST_IDS)
+    return max(ids + -ids % step, _LEAST_IDS)
+
+
+def _padded_shapes(batch: Batch) -> Shapes:
+    shapes = [None if t is None else (tuple(t.shape), t.dtype) for t in batch.tensors()]
+    if batch.offsets is not None:
+        shapes[1] = (id_capacity(len(batch.ids)),), batch.ids.dtype
+    return tuple(shapes)
+
+
+@torch.inference_mode(False)
+def _buffers(shapes: Shapes, device: torch.device) -> Batch:
+    dense, ids, *rest = (s and torch.zeros(s[0], dtype=s[1], device=device) for s in shapes)
+    assert dense is not None and ids is not None
+    return Batch(dense, ids, *rest)
+
+
+def _fill(inputs: Batch, batch: Batch) -> None:
+    for buffer, tensor in zip(inputs.tensors(), batch.tensors(), strict=True):
+        if buffer is not None and tensor is not None:
+            (buffer if buffer.shape == tensor.shape else buffer[: len(tensor)]).copy_(tensor)
