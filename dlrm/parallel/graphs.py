@@ -52,11 +52,21 @@ class CudaRecorder:
         finally:
             current.wait_stream(side)
 
-    def make_room(self) -> None:
+    @contextmanager
+    def capturing(self) -> Iterator[None]:
+        """Surrounds all the segments of one capture."""
         torch.cuda.synchronize(self._device)
         # Collecting some dead graph in mid-capture would invalidate the capture.
         gc.collect()
+        # Destroying any graph frees its stream's cuBLAS workspaces, though other graphs use them
+        # (pytorch#193402). So each capture gets new ones, which then lie in its own pool.
+        torch._C._cuda_clearCublasWorkspaces()
         torch.cuda.empty_cache()
+        try:
+            with self.aside():
+                yield
+        finally:
+            torch._C._cuda_clearCublasWorkspaces()
 
     def begin(self) -> None:
         self._graph = torch.cuda.CUDAGraph()
@@ -74,7 +84,7 @@ class CudaRecorder:
 
 @functools.cache
 def _capturing_stream(device: torch.device) -> torch.cuda.Stream:
-    # One for the process, since each stream gets its own cached memory and cuBLAS workspace.
+    # One for the process, since each stream gets its own cached memory.
     return torch.cuda.Stream(device)
 
 
@@ -124,8 +134,7 @@ class Replayer(Generic[T]):
             actions.extend([recorder.end(), action])
             recorder.begin()
 
-        recorder.make_room()
-        with recorder.aside():
+        with recorder.capturing():
             recorder.begin()
             eagerly, world.outside_graph = world.outside_graph, cut
             try:

@@ -1,0 +1,152 @@
+"""The dot interaction as small matrix products, one sample to a warp.
+
+A sample's vectors are the bottom output and then its bags. They are cut into tiles both ways, so
+any number of tables and any dimension fit. Tiles are [samples, vectors, columns].
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from dlrm.kernels.gpu.launch import INTERPRETED, by_lines, launch, span, store_rounded
+from dlrm.kernels.gpu.padding import narrowed, padded_width
+
+_SAMPLES = 4
+
+
+def interact(bottom: Tensor, bags: Tensor, itself: bool) -> Tensor:
+    samples, tables, dim = bags.shape
+    width = dim + (tables + 1) * (tables + 2 * itself) // 2
+    out = bottom.new_empty(samples, padded_width(width, bottom.dtype))
+    grid, tiling = _tiling(bags, itself)
+    inputs = bottom.contiguous(), bags.contiguous(), samples
+    launch(_interact, grid, out, *inputs, width, out.shape[1], **tiling)
+    return narrowed(out, width)
+
+
+def interact_backward(
+    grad: Tensor, bottom: Tensor, bags: Tensor, itself: bool
+) -> tuple[Tensor, Tensor]:
+    grad, bottom, bags = by_lines(grad), bottom.contiguous(), bags.contiguous()
+    grads = bottom.new_empty(bottom.shape), bags.new_empty(bags.shape)
+    grid, tiling = _tiling(bags, itself)
+    inputs = grad, bottom, bags, len(bags), grad.stride(0)
+    launch(_interact_backward, grid, *grads, *inputs, **tiling)
+    return grads
+
+
+def _tiling(bags: Tensor, itself: bool) -> tuple[tuple[int, int], dict[str, int]]:
+    samples, tables, dim = bags.shape
+    # `tl.dot` takes nothing under 16. fp32 tiles stay there: they are multiplied in registers.
+    widest = 16 if bags.dtype == torch.float32 else 32
+    vectors, columns = (widest if size > 16 else 16 for size in (tables + 1, dim))
+    grid = triton.cdiv(samples, _SAMPLES), triton.cdiv(tables + 1, vectors)
+    shape = {"TABLES": tables, "DIM": dim, "ITSELF": int(itself)}
+    return grid, shape | {"SAMPLES": _SAMPLES, "VECTORS": vectors, "COLUMNS": columns}
+
+
+@triton.jit
+def _cells(bottom, bags, sample, samples, vector, column, TABLES: tl.constexpr, DIM: tl.constexpr):
+    """Where a tile lies in `bottom` and `bags`, and which of it exists."""
+    first = tl.where(
+        vector == 0, bottom + sample * DIM, bags + (sample * TABLES + vector - 1) * DIM
+    )
+    return first + column, (sample < samples) & (vector <= TABLES) & (column < DIM)
+
+
+@triton.jit
+def _pair(later, earlier, TABLES: tl.constexpr, DIM: tl.constexpr, ITSELF: tl.constexpr):
+    """A pair's column in the output, and whether it has one."""
+    column = DIM + later * (later - 1 + 2 * ITSELF) // 2 + earlier
+    return column, (later <= TABLES) & (earlier < later + ITSELF)
+
+
+@triton.jit
+def _add_product(total, left, right):
+    if INTERPRETED:  # It would multiply the bits of bf16 as integers.
+        left, right = left.to(tl.float32), right.to(tl.float32)
+    return tl.dot(left, right, total, input_precision="ieee")
+
+
+@triton.jit
+def _interact(
+    out, bottom, bags, samples, WIDTH: tl.constexpr, PADDED: tl.constexpr,
+    TABLES: tl.constexpr, DIM: tl.constexpr, ITSELF: tl.constexpr,
+    SAMPLES: tl.constexpr, VECTORS: tl.constexpr, COLUMNS: tl.constexpr,
+):  # fmt: skip
+    """Writes one tile of vectors' products with all that come before them."""
+    sample = span(tl.program_id(0), SAMPLES)[:, None, None]
+    line, present = out + sample * PADDED, sample < samples
+    within, columns = tl.arange(0, VECTORS), tl.arange(0, COLUMNS)[None, None, :]
+    mine = (tl.program_id(1) * VECTORS + within)[None, :, None]
+
+    first_other = tl.program_id(1) * VECTORS
+    while first_other >= 0:
+        others = first_other + within
+        products = tl.full((SAMPLES, VECTORS, VECTORS), 0, tl.float32)
+        for first in range(0, DIM, COLUMNS):
+            column = first + columns
+            cells, inside = _cells(bottom, bags, sample, samples, mine, column, TABLES, DIM)
+            left = tl.load(cells, inside, 0.0)
+            right = left
+            if TABLES >= VECTORS:
+                other = others[None, :, None]
+                cells, inside = _cells(bottom, bags, sample, samples, other, column, TABLES, DIM)
+                right = tl.load(cells, inside, 0.0)
+            products = _add_product(products, left, tl.permute(right, (0, 2, 1)))
+        pair, paired = _pair(mine, others[None, None, :], TABLES, DIM, ITSELF)
+        store_rounded(line + pair, products, present & paired)
+        first_other -= VECTORS
+
+    if tl.program_id(1) == 0:
+        for first in range(0, DIM, 128):
+            at = first + tl.arange(0, 128)[None, None, :]
+            copied = present & (at < DIM)
+            tl.store(line + at, tl.load(bottom + sample * DIM + at, copied), copied)
+        if PADDED > WIDTH:
+            padding = WIDTH + tl.arange(0, 8)[None, None, :]
+            tl.store(line + padding, 0.0, present & (padding < PADDED))
+
+
+@triton.jit
+def _pair_gradients(line, present, mine, others, TABLES, DIM, ITSELF):
+    """A tile of the symmetric matrix that maps the vectors to their gradients."""
+    later, earlier = tl.maximum(mine, others), tl.minimum(mine, others)
+    pair, paired = _pair(later, earlier, TABLES, DIM, ITSELF)
+    values = tl.load(line + pair, present & paired, 0.0)
+    if ITSELF:
+        values = (values.to(tl.float32) * tl.where(mine == others, 2.0, 1.0)).to(values.dtype)
+    return values
+
+
+@triton.jit
+def _interact_backward(
+    bottom_grad, bags_grad, grad, bottom, bags, samples, STRIDE: tl.constexpr,
+    TABLES: tl.constexpr, DIM: tl.constexpr, ITSELF: tl.constexpr,
+    SAMPLES: tl.constexpr, VECTORS: tl.constexpr, COLUMNS: tl.constexpr,
+):  # fmt: skip
+    """Writes the gradients of one tile of vectors."""
+    sample = span(tl.program_id(0), SAMPLES)[:, None, None]
+    line, present = grad + sample * STRIDE, sample < samples
+    within, columns = tl.arange(0, VECTORS), tl.arange(0, COLUMNS)[None, None, :]
+    mine = (tl.program_id(1) * VECTORS + within)[None, :, None]
+    if TABLES < VECTORS:  # The only tile, so it is gathered once for all columns.
+        pairs = _pair_gradients(line, present, mine, within[None, None, :], TABLES, DIM, ITSELF)
+
+    for first in range(0, DIM, COLUMNS):
+        column = first + columns
+        total = tl.full((SAMPLES, VECTORS, COLUMNS), 0, tl.float32)
+        for first_other in range(0, TABLES + 1, VECTORS):
+            others = first_other + within
+            if TABLES >= VECTORS:
+                across = others[None, None, :]
+                pairs = _pair_gradients(line, present, mine, across, TABLES, DIM, ITSELF)
+            other = others[None, :, None]
+            cells, inside = _cells(bottom, bags, sample, samples, other, column, TABLES, DIM)
+            total = _add_product(total, pairs, tl.load(cells, inside, 0.0))
+        # The bottom output also passed straight through.
+        through = tl.load(line + column, present & (column < DIM), 0.0).to(tl.float32)
+        total += tl.where(mine == 0, through, 0.0)
+        cells, inside = _cells(bottom_grad, bags_grad, sample, samples, mine, column, TABLES, DIM)
+        store_rounded(cells, total, inside)

@@ -1,0 +1,53 @@
+"""How work is cut into programs, and how they are started.
+
+Loops over a bound that is known only at run time are `while` loops throughout the kernels, because
+Triton 3.6's interpreter cannot take such a `range` under NumPy 2.4.
+"""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from dlrm.errors import DlrmError
+
+INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+TILE = 1024
+"""Values per program: with four warps, each thread has 16 bytes of bf16."""
+
+
+def launch(kernel: Any, grid: tuple[int, ...], first: Tensor, *rest: Any, **options: Any) -> None:
+    """Runs `kernel` on the current stream of its first argument's device."""
+    if first.is_cpu and not INTERPRETED:
+        raise DlrmError("kernels=triton needs a GPU: set kernels=auto, or TRITON_INTERPRET=1")
+    if all(grid):
+        with torch.cuda.device_of(first):
+            kernel[grid](first, *rest, **options)
+
+
+def tile_shape(width: int, widest: int = TILE, size: int = TILE) -> tuple[int, int]:
+    """The lines and columns of a tile of about `size` values, over a matrix of this width."""
+    columns = min(triton.next_power_of_2(max(width, 1)), widest)
+    return max(size // columns, 1), columns
+
+
+def by_lines(matrix: Tensor) -> Tensor:
+    """The matrix with each line contiguous. Kernels take the stride between lines."""
+    return matrix if matrix.stride(1) == 1 else matrix.clone(memory_format=torch.contiguous_format)
+
+
+@triton.jit
+def span(block: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
+    """The 64-bit indices in block number `block`."""
+    return block.to(tl.int64) * SIZE + tl.arange(0, SIZE)
+
+
+@triton.jit
+def store_rounded(pointers: tl.tensor, values: tl.tensor, mask: tl.tensor) -> None:
+    """Stores `values`, rounded to nearest as a GPU does. The interpreter alone would truncate."""
+    if INTERPRETED and pointers.dtype.element_ty == tl.bfloat16:
+        bits = values.to(tl.float32).to(tl.uint32, bitcast=True)
+        values = ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16 << 16).to(tl.float32, bitcast=True)
+    tl.store(pointers, values, mask)
