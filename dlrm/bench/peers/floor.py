@@ -1,0 +1,55 @@
+"""The step's dense matrix products and nothing else."""
+
+import functools
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from dlrm.batch import Batch
+from dlrm.bench.plan import Mode
+from dlrm.bench.system import System, Work
+from dlrm.model import DLRM, Linear
+from dlrm.parallel.graphs import replayed
+from dlrm.parallel.world import World
+
+
+class Floor(System):
+    """Each layer's forward product, and in training its two backward ones, into ready outputs."""
+
+    name = "floor"
+
+    def __init__(self, model: DLRM, world: World, dtypes: dict[Mode, torch.dtype]) -> None:
+        self.world, self.dtypes = world, dtypes
+        layers = [layer for layer in model.modules() if isinstance(layer, Linear)]
+        self.sizes = [(layer.inputs, layer.outputs) for layer in layers]
+        self._runner = functools.lru_cache(maxsize=1)(self._build_runner)
+
+    def work(self, mode: Mode, batch: Batch, variant: str | None = None) -> Work:
+        share = self.world.share(len(batch))
+        nothing = Batch(batch.dense[:0], batch.ids[:0])
+        return Work(nothing, self._runner(mode, share.stop - share.start))
+
+    def products(self, mode: Mode, samples: int) -> list[tuple[Tensor, Tensor, Tensor]]:
+        """Each product's two factors and its output."""
+        matrix = functools.partial(torch.randn, dtype=self.dtypes[mode], device=self.world.device)
+        forward, backward = [], []
+        for inputs, outputs in self.sizes:
+            x, y = matrix(samples, inputs), matrix(samples, outputs)
+            weight = matrix(outputs, inputs)
+            if mode == "train":
+                if forward:  # The first layer's input is data, which needs no gradient.
+                    backward.append((y, weight, torch.empty_like(x)))
+                backward.append((y.T, x, torch.empty_like(weight)))
+            forward.append((x, weight.T, y))
+        return forward + backward[::-1]
+
+    def _build_runner(self, mode: Mode, samples: int) -> Callable[[Batch], Tensor]:
+        products = self.products(mode, samples)
+
+        def run(_: Batch) -> Tensor:
+            for left, right, out in products:
+                torch.mm(left, right, out=out)
+            return out
+
+        return replayed(run, self.world)

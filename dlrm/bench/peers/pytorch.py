@@ -1,0 +1,155 @@
+"""Stock PyTorch with sparse gradients, under DistributedDataParallel on several devices."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.nn.parallel import DistributedDataParallel
+
+from dlrm.batch import Batch
+from dlrm.bench.ours import own_share
+from dlrm.bench.peers.trainer import Trainer, by_table
+from dlrm.bench.plan import Mode
+from dlrm.bench.system import Work
+from dlrm.kernels.interface import ADAGRAD_EPSILON
+from dlrm.model import DLRM
+from dlrm.parallel.world import World
+
+
+class PyTorch(Trainer):
+    """All tables in one matrix, looked up in one call: the fastest way that we know to write it."""
+
+    name = "pytorch"
+
+    def __init__(self, model: DLRM, world: World, dtypes: dict[Mode, torch.dtype]) -> None:
+        super().__init__(model, world, dtypes)
+        matrix = torch.empty(model.tables.weight.shape, device=world.device)
+        self.initialize({name: matrix[span] for name, span in model.tables.spans.items()})
+        # DDP expects sparse gradients from modules of this class, and from no others.
+        tables = [
+            nn.EmbeddingBag.from_pretrained(weight, freeze=False, sparse=True)
+            for weight in self.split(matrix)
+        ]
+        self.weights = [table.weight for table in tables]
+        optimizer = model.config.optimizer.name
+        self.states = [
+            weight.new_zeros(len(weight), weight.shape[1] if optimizer == "adagrad" else 1)
+            for weight in self.weights
+            if optimizer != "sgd"
+        ]
+        self.networks: dict[str | None, Callable[..., Tensor]] = {None: self.network}
+        if world.device.type == "cuda":
+            # Only the network is compiled, since the compiler takes no sparse gradients.
+            torch._dynamo.config.recompile_limit = 256
+            compiled = torch.compile(self.network, mode="reduce-overhead", dynamic=False)
+            self.networks = {"eager": self.network, "compiled": compiled}
+        self.variants = tuple(self.networks)
+        # NCCL has no sparse all-reduce, so on GPUs DDP gets the network alone.
+        self.gathers = world.size > 1 and dist.get_backend() == "nccl"
+        if world.size > 1:
+            held = _Caller([self.network] if self.gathers else [self.network, *tables])
+            self.parallel = DistributedDataParallel(
+                held, init_sync=False, gradient_as_bucket_view=True
+            )
+
+    def split(self, matrix: Tensor) -> list[Tensor]:
+        return [matrix]
+
+    def encode(self, batch: Batch) -> tuple[Batch, Callable[[Batch], Tensor]]:
+        """The batch as `lookup` wants it, and `lookup`, which gives [samples, tables, dim]."""
+        starts = self.model.tables.starts[:-1].to(batch.ids.device)
+        if batch.offsets is not None:
+            starts = starts.repeat(len(batch)).repeat_interleave(batch.offsets.diff())
+
+        def lookup(batch: Batch) -> Tensor:
+            if batch.offsets is None:
+                return functional.embedding(batch.ids, self.weights[0], sparse=True)
+            bags = self.pool(self.weights[0], batch.ids, batch.offsets)
+            return bags.view(len(batch), len(self.model.shape.tables), bags.shape[1])
+
+        return replace(batch, ids=batch.ids + starts), lookup
+
+    def pool(self, weight: Tensor, ids: Tensor, offsets: Tensor) -> Tensor:
+        pooling = self.model.config.tables.pooling
+        return functional.embedding_bag(
+            ids, weight, offsets, mode=pooling, sparse=True, include_last_offset=True
+        )
+
+    def work(self, mode: Mode, batch: Batch, variant: str | None = None) -> Work:
+        encoded, lookup = self.encode(own_share(batch, self.world))
+        network = self.networks[variant or self.variants[0]]
+
+        def logits(batch: Batch) -> Tensor:
+            if mode == "train" and self.world.size > 1:
+                return self.parallel(lambda: network(batch.dense, lookup(batch)))
+            return network(batch.dense, lookup(batch))
+
+        return Work(encoded, self.runner(mode, len(batch), logits))
+
+    @torch.no_grad()
+    def update_tables(self) -> None:
+        for number, weight in enumerate(self.weights):
+            assert weight.grad is not None
+            grad, weight.grad = averaged(weight.grad) if self.gathers else weight.grad, None
+            if not self.states:
+                weight.add_(grad, alpha=-self.table_lr)
+                continue
+            grad, state = grad.coalesce(), self.states[number]
+            rows, values = grad.indices()[0], grad.values()
+            squares = values.square()
+            if state.shape[1] == 1:
+                squares = squares.mean(1, keepdim=True)
+            sums = state.index_select(0, rows).add_(squares)
+            state.index_copy_(0, rows, sums)
+            steps = values.div_(sums.sqrt_().add_(ADAGRAD_EPSILON))
+            weight.index_add_(0, rows, steps.mul_(-self.table_lr))
+
+
+class PyTorchPerTable(PyTorch):
+    """One `embedding_bag` call for each table, as DLRM is usually written."""
+
+    name = "pytorch-per-table"
+
+    def split(self, matrix: Tensor) -> list[Tensor]:
+        return [matrix[span] for span in self.model.tables.spans.values()]
+
+    def encode(self, batch: Batch) -> tuple[Batch, Callable[[Batch], Tensor]]:
+        encoded, counts = by_table(batch, len(self.weights))
+        assert encoded.offsets is not None
+        lengths = encoded.offsets.diff().view(len(counts), len(batch))
+
+        def lookup(batch: Batch) -> Tensor:
+            assert batch.offsets is not None
+            parts = self.weights, batch.ids.split(counts), batch.offsets
+            return torch.stack(list(map(self.pool, *parts)), 1)
+
+        return replace(encoded, offsets=functional.pad(lengths.cumsum(1), (1, 0))), lookup
+
+
+class _Caller(nn.Module):
+    """Shows DDP the parameters that a forward pass will use."""
+
+    def __init__(self, held: list[nn.Module]) -> None:
+        super().__init__()
+        self.held = nn.ModuleList(held)
+
+    def forward(self, compute: Callable[[], Tensor]) -> Tensor:
+        return compute()
+
+
+def averaged(grad: Tensor) -> Tensor:
+    """The mean of all ranks' sparse gradients, through dense all-gathers."""
+    grad, size = grad.coalesce(), dist.get_world_size()
+    rows, values = grad.indices()[0], grad.values() / size
+    most = rows.new_tensor(len(rows))
+    dist.all_reduce(most, dist.ReduceOp.MAX)
+    padding = int(most) - len(rows)
+    gathered = []
+    for part in functional.pad(rows, (0, padding)), functional.pad(values, (0, 0, 0, padding)):
+        gathered.append(part.new_empty(size, *part.shape))
+        dist.all_gather(list(gathered[-1]), part)
+    indices, values = gathered[0].view(1, -1), gathered[1].flatten(0, 1)
+    return torch.sparse_coo_tensor(indices, values, grad.shape, check_invariants=False)

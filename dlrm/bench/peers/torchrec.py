@@ -1,0 +1,130 @@
+"""TorchRec at its fastest: tables sharded whole, with the optimizer fused into their backward."""
+
+import itertools
+import logging
+import os
+import warnings
+
+import torch
+import torch.distributed as dist
+from fbgemm_gpu.split_embedding_configs import EmbOptimType
+from torch import Tensor, nn
+from torchrec import EmbeddingBagCollection, EmbeddingBagConfig, KeyedJaggedTensor, PoolingType
+from torchrec.distributed import DistributedModelParallel
+from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
+from torchrec.distributed.sharding_plan import construct_module_sharding_plan, table_wise
+from torchrec.distributed.types import ShardingPlan
+
+from dlrm.batch import Batch
+from dlrm.bench.ours import own_share
+from dlrm.bench.peers.network import Network
+from dlrm.bench.peers.trainer import Trainer, by_table
+from dlrm.bench.plan import Mode
+from dlrm.bench.system import UnsupportedError, Work
+from dlrm.kernels.interface import ADAGRAD_EPSILON
+from dlrm.model import DLRM
+from dlrm.parallel.world import World
+
+# TorchRec calls two of torch's deprecated interfaces, which nobody reading a benchmark can mend.
+warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated")
+logging.getLogger("torch.fx._symbolic_trace").setLevel(logging.ERROR)
+
+_OPTIMIZERS = {
+    "sgd": EmbOptimType.EXACT_SGD,
+    "adagrad": EmbOptimType.EXACT_ADAGRAD,
+    "rowwise_adagrad": EmbOptimType.EXACT_ROWWISE_ADAGRAD,
+}
+
+
+class _Model(nn.Module):
+    def __init__(self, tables: nn.Module, network: Network, count: int, dim: int) -> None:
+        super().__init__()
+        self.tables, self.network, self.count, self.dim = tables, network, count, dim
+
+    def forward(self, dense: Tensor, features: KeyedJaggedTensor) -> Tensor:
+        bags = self.tables(features).values().unflatten(1, (self.count, -1))
+        return self.network(dense, bags[:, :, : self.dim])
+
+
+class TorchRec(Trainer):
+    name = "torchrec"
+
+    def __init__(self, model: DLRM, world: World, dtypes: dict[Mode, torch.dtype]) -> None:
+        super().__init__(model, world, dtypes)
+        shapes, dim, config = model.shape.tables, model.tables.dim, model.config
+        if not dist.is_initialized():
+            _join_alone(world.device)
+        self.keys = [f"table{number}" for number in range(len(shapes))]
+        configs = [
+            EmbeddingBagConfig(
+                name=key,
+                feature_names=[key],
+                num_embeddings=table.rows,
+                embedding_dim=dim + -dim % 4,  # FBGEMM takes only multiples of 4.
+                pooling=PoolingType[config.tables.pooling.upper()],
+                init_fn=torch.nn.init.zeros_,
+            )
+            for key, table in zip(self.keys, shapes, strict=True)
+        ]
+        tables = EmbeddingBagCollection(configs, device=torch.device("meta"))
+        sharder = EmbeddingBagCollectionSharder(
+            fused_params={
+                "optimizer": _OPTIMIZERS[config.optimizer.name],
+                "learning_rate": self.table_lr,
+                "eps": ADAGRAD_EPSILON,
+            }
+        )
+        # Dealing the tables out by size, back and forth, evens out both lookups and memory.
+        ranks = itertools.cycle([*range(world.size), *reversed(range(world.size))])
+        by_size = sorted(configs, key=lambda table: -table.num_embeddings)
+        owners = {table.name: rank for table, rank in zip(by_size, ranks, strict=False)}
+        plan = construct_module_sharding_plan(
+            tables,
+            {key: table_wise(owners[key], compute_kernel="fused") for key in self.keys},
+            sharder,
+            world.local_size,
+            world.size,
+            world.device.type,
+        )
+        self.parallel = DistributedModelParallel(
+            _Model(tables, self.network, len(shapes), dim),
+            device=world.device,
+            plan=ShardingPlan({"tables": plan}),
+            sharders=[sharder],
+            init_data_parallel=world.size > 1,
+        )
+        state = self.parallel.state_dict()
+        self.initialize(
+            {
+                table.name: shard.tensor[:, :dim]
+                for key, table in zip(self.keys, shapes, strict=True)
+                for shard in state[f"tables.embedding_bags.{key}.weight"].local_shards()
+            }
+        )
+
+    def work(self, mode: Mode, batch: Batch, variant: str | None = None) -> Work:
+        if len(batch) < self.world.size:
+            raise UnsupportedError("some device would get no sample")
+        encoded, counts = by_table(own_share(batch, self.world), len(self.keys))
+        assert encoded.offsets is not None
+        # All that a loader can work out ahead, it has.
+        known = {
+            "lengths": encoded.offsets.diff(),
+            "stride": len(encoded),
+            "length_per_key": counts,
+            "offset_per_key": [0, *itertools.accumulate(counts)],
+            "index_per_key": {key: number for number, key in enumerate(self.keys)},
+        }
+
+        def logits(batch: Batch) -> Tensor:
+            features = KeyedJaggedTensor(self.keys, batch.ids, offsets=batch.offsets, **known)
+            return self.parallel(batch.dense, features)
+
+        return Work(encoded, self.runner(mode, len(batch), logits))
+
+
+def _join_alone(device: torch.device) -> None:
+    """TorchRec needs a process group even for one device."""
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    backend = "nccl" if device.type == "cuda" else "gloo"
+    dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)

@@ -1,0 +1,93 @@
+"""What the peers that train our model have in common."""
+
+from collections.abc import Callable
+
+import torch
+import torch._dynamo  # Else the first optimizer imports it, and counts it as its own memory.
+from torch import Tensor
+from torch.nn import functional
+
+from dlrm.batch import Batch
+from dlrm.bench.peers.network import Network
+from dlrm.bench.plan import Mode
+from dlrm.bench.system import System, UnsupportedError
+from dlrm.model import DLRM
+from dlrm.parallel.world import World
+
+
+class Trainer(System):
+    """`model`'s layers and starting weights in fp32, trained at a constant rate with no decay."""
+
+    def __init__(self, model: DLRM, world: World, dtypes: dict[Mode, torch.dtype]) -> None:
+        if not model.shape.tables:
+            raise UnsupportedError("the model has no tables")
+        self.model, self.world, self.dtypes = model, world, dtypes
+        self.network = Network(model, world.device)
+        settings, parameters = model.config.optimizer, self.network.parameters()
+        self.table_lr = settings.table_lr or settings.lr
+        self.optimizer: torch.optim.Optimizer
+        if settings.name == "sgd":
+            self.optimizer = torch.optim.SGD(parameters, settings.lr, fused=True)
+        else:
+            on_cpu = world.device.type == "cpu"
+            self.optimizer = torch.optim.Adagrad(parameters, settings.lr, fused=on_cpu or None)
+
+    @torch.no_grad()
+    def initialize(self, tables: dict[str, Tensor]) -> None:
+        """Writes our starting weights into the network, and into the tables that are given."""
+        values: dict[str, Tensor] = {f"tables/{name}": rows for name, rows in tables.items()}
+        values |= {key.replace(".", "/"): value for key, value in self.network.named_parameters()}
+        for name, start, block in self.model.initial_values():
+            if name in values:
+                values[name][start : start + len(block)] = block
+
+    def update_tables(self) -> None:
+        """Follows the backward pass, unless the tables are updated within it."""
+
+    def runner(
+        self, mode: Mode, samples: int, logits: Callable[[Batch], Tensor]
+    ) -> Callable[[Batch], Tensor]:
+        """A step around `logits`, on this device's share of a global batch of `samples`."""
+        if self.network.training != (mode == "train"):
+            self.network.train(mode == "train")
+        dtype = self.dtypes[mode]
+
+        def forward(batch: Batch) -> Tensor:
+            if dtype == torch.float32:
+                return logits(batch)
+            with torch.autocast(self.world.device.type, dtype):
+                return logits(batch)
+
+        @torch.no_grad()
+        def predict(batch: Batch) -> Tensor:
+            return forward(batch).sigmoid()
+
+        def train(batch: Batch) -> Tensor:
+            assert batch.labels is not None
+            # The devices' gradients are averaged, and their shares may be uneven.
+            loss = self.network.summed_loss(forward(batch), batch.labels)
+            loss = loss * (self.world.size / samples)
+            self.optimizer.zero_grad()
+            loss.backward()
+            self.optimizer.step()
+            self.update_tables()
+            return loss.detach()
+
+        return train if mode == "train" else predict
+
+
+def by_table(batch: Batch, tables: int) -> tuple[Batch, list[int]]:
+    """The batch with its bags ordered by table and then by sample, and each table's id count."""
+    if batch.offsets is None:
+        ids = batch.ids.T.flatten()
+        offsets = torch.arange(len(ids) + 1, device=ids.device)
+    else:
+        starts, lengths = (
+            values.view(-1, tables).T.flatten()
+            for values in (batch.offsets[:-1], batch.offsets.diff())
+        )
+        offsets = functional.pad(lengths.cumsum(0), (1, 0))
+        moves = (starts - offsets[:-1]).repeat_interleave(lengths)
+        ids = batch.ids[moves + torch.arange(len(moves), device=moves.device)]
+    counts = offsets.diff().view(tables, len(batch)).sum(1).tolist()
+    return Batch(batch.dense, ids.long(), offsets, batch.labels), counts

@@ -1,0 +1,61 @@
+"""Synthetic batches that never repeat, with skewed ids and labels that can be learned."""
+
+import torch
+from torch import Tensor
+
+from dlrm.batch import Batch, InputShape
+
+_SCATTER = 2_654_435_761
+"""A prime above any table's size, so that multiplying by it permutes the rows."""
+
+
+class Samples:
+    """Draws batches on a device. The same seed gives every rank the same ones."""
+
+    def __init__(
+        self,
+        shape: InputShape,
+        device: torch.device,
+        seed: int,
+        uniform: bool = False,
+        ragged: bool = False,
+    ) -> None:
+        self.shape, self.device, self.uniform, self.ragged = shape, device, uniform, ragged
+        self._generator = torch.Generator(device).manual_seed(seed)
+        self._rows = torch.tensor([table.rows for table in shape.tables], device=device).long()
+        self._means = torch.tensor([table.ids_per_bag for table in shape.tables], device=device)
+        self._single = not shape.tables or (not ragged and bool((self._means == 1).all()))
+        self._slopes = (self._random(shape.dense) - 0.5) * 12 / max(shape.dense, 1) ** 0.5
+
+    def draw(self, samples: int) -> Batch:
+        tables = len(self.shape.tables)
+        dense = self._random(samples, self.shape.dense)
+        if self._single:
+            ids, offsets = self._ids(self._rows.expand(samples, tables)), None
+            effects = ids.float().cos().sum(1)
+        else:
+            chance = self._random(samples, tables)
+            lengths = (
+                chance * (2 * self._means + 1)
+                if self.ragged
+                else self._means + chance.clamp(max=0.999)
+            )
+            lengths = lengths.long()
+            offsets = torch.nn.functional.pad(lengths.flatten().cumsum(0), (1, 0))
+            ids = self._ids(self._rows.repeat(samples).repeat_interleave(lengths.flatten()))
+            sums = torch.nn.functional.pad(ids.float().cos().cumsum(0), (1, 0))
+            effects = (sums[offsets].diff().view_as(lengths) / lengths.clamp(min=1).sqrt()).sum(1)
+        # Each dense value and each id adds its own effect, and about a quarter of samples click.
+        logits = (dense - 0.5) @ self._slopes + effects / max(tables, 1) ** 0.5 - 1.3
+        return Batch(dense, ids, offsets, (self._random(samples) < logits.sigmoid()).float())
+
+    def _ids(self, rows: Tensor) -> Tensor:
+        """One id for each table size in `rows`."""
+        chance = self._random(*rows.shape, dtype=torch.float64)
+        if self.uniform:
+            return (chance * rows).int()
+        popularity = (chance * rows.double().log1p()).exp().long()
+        return (popularity * _SCATTER % rows).int()
+
+    def _random(self, *size: int, dtype: torch.dtype = torch.float32) -> Tensor:
+        return torch.rand(size, generator=self._generator, device=self.device, dtype=dtype)

@@ -1,0 +1,208 @@
+"""One device's part of a benchmark: builds each system once, and times them in turn."""
+
+import gc
+import logging
+import pkgutil
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from dlrm.batch import Batch, InputShape, TableShape
+from dlrm.bench.meters import MemoryMeter, StepTime, TimedWorld
+from dlrm.bench.ours import Ours
+from dlrm.bench.plan import Mode, Plan
+from dlrm.bench.results import Row
+from dlrm.bench.samples import Samples
+from dlrm.bench.system import System, UnsupportedError
+from dlrm.config import Config
+from dlrm.errors import DlrmError
+from dlrm.kernels import kernels_for
+from dlrm.memory import choose_placement
+from dlrm.memory.accounts import format_bytes
+from dlrm.memory.capacity import free_and_total
+from dlrm.model import DLRM, DTYPES
+from dlrm.parallel.feed import feed
+from dlrm.parallel.world import World
+from dlrm.training.precision import compute_dtype
+
+_PEERS = {
+    "pytorch": "dlrm.bench.peers.pytorch:PyTorch",
+    "pytorch-per-table": "dlrm.bench.peers.pytorch:PyTorchPerTable",
+    "torchrec": "dlrm.bench.peers.torchrec:TorchRec",
+    "floor": "dlrm.bench.peers.floor:Floor",
+}
+_WARM_UP_STEPS = {"cpu": 3, "cuda": 6}
+"""A GPU needs more: graphs are captured after a few eager calls."""
+_LEAST_ROUNDS = 3
+_TURN_MS = 100
+"""Short enough that the machine's drift hits all systems alike."""
+_MOST_STEPS_IN_TURN = 200
+_MOST_BYTES_IN_TURN = 2**28
+_SAMPLES_FOR_ZEROS = 512
+
+Entrant = tuple[System, str | None]
+
+
+def run(world: World, job: dict[str, Any]) -> list[dict[str, Any]]:
+    """The target of `launch`."""
+    dense, tables = job["shape"]
+    shape = InputShape(dense, tuple(TableShape(*table) for table in tables))
+    config, plan = Config.model_validate(job["config"]), Plan.model_validate(job["plan"])
+    was_connected = torch.distributed.is_initialized()
+    try:
+        return [row.model_dump(mode="json") for row in Session(shape, config, plan, world).rows()]
+    finally:
+        if torch.distributed.is_initialized() and not was_connected:
+            torch.distributed.destroy_process_group()
+        gc.collect()
+
+
+class Session:
+    def __init__(self, shape: InputShape, config: Config, plan: Plan, world: World) -> None:
+        if plan.from_host and world.device.type != "cuda":
+            raise DlrmError("--from-host needs a GPU: on a CPU, batches are on the host already")
+        self.shape, self.config, self.plan, self.world = shape, config, plan, TimedWorld(world)
+        self.samples = Samples(shape, world.device, config.seed, plan.uniform, plan.ragged)
+        self.dtypes: dict[Mode, torch.dtype] = {
+            "train": compute_dtype(config, world.device),
+            "predict": DTYPES[plan.predict_precision],
+        }
+        self.meters: dict[System, MemoryMeter] = {}
+        kernels_for(config.kernels, world.device.type)  # Loading them is not the model's memory.
+        sharded = choose_placement(shape, config, max(plan.batch_sizes), world)
+        self.ours = self._add(partial(Ours, shape, config, plan, self.world, sharded))
+        for name in plan.peers:
+            try:
+                peer = self._find(name)
+                self._add(partial(peer, DLRM.unallocated(shape, config), world, self.dtypes))
+            except UnsupportedError as reason:
+                self._leave_out(name, reason)
+
+    def rows(self) -> Iterator[Row]:
+        """Training comes first, so that scoring sees a model that has learned something."""
+        for size in self.plan.batch_sizes if "train" in self.plan.modes else ():
+            rows = self._case("train", size)
+            self.ours.check_finite()
+            rows[0].zero_activations = self._zero_share()
+            yield from rows
+        if "predict" in self.plan.modes:
+            zero_share = self._zero_share()
+            with self.meters[self.ours].watching():
+                self.ours.start_scoring()
+            for size in self.plan.batch_sizes:
+                rows = self._case("predict", size)
+                rows[0].zero_activations = zero_share
+                yield from rows
+
+    def _add(self, build: Callable[[], Any]) -> Any:
+        meter = MemoryMeter(self.world.device)
+        with meter.watching():
+            system = build()
+        self.meters[system] = meter
+        return system
+
+    def _find(self, name: str) -> Callable[..., System]:
+        """A peer's class, if it is installed and has room beside those already built."""
+        try:
+            peer = pkgutil.resolve_name(_PEERS[name])
+        except (ImportError, OSError) as error:
+            raise UnsupportedError(f"{error} (`make bench` installs it)") from error
+        width = self.config.model.dim
+        width += {"sgd": 0, "rowwise_adagrad": 1, "adagrad": width}[self.config.optimizer.name]
+        needed = sum(table.rows for table in self.shape.tables) * width * 4
+        needed = {"floor": 0, "torchrec": needed // self.world.size}.get(name, needed)
+        free = min(self.world.gather(free_and_total(self.world.device, self.world.local_size)[0]))
+        if needed > 0.8 * free:
+            raise UnsupportedError(f"it needs {format_bytes(needed)} of {format_bytes(free)} free")
+        return peer
+
+    def _leave_out(self, name: str, reason: Exception) -> None:
+        if self.world.is_leader:
+            logging.getLogger("dlrm").warning("%s is left out: %s", name, reason)
+
+    def _zero_share(self) -> float:
+        return self.ours.zero_share(self.samples.draw(_SAMPLES_FOR_ZEROS))
+
+    def _case(self, mode: Mode, size: int) -> list[Row]:
+        """Ours and then each peer. Every round gives them all the same new batches."""
+        batches = [self.samples.draw(size) for _ in range(_WARM_UP_STEPS[self.world.device.type])]
+        warm_ms = self._warm_up(mode, batches)
+        batch_bytes = sum(t.nbytes for t in batches[0].tensors() if t is not None)
+        mean_ms = sum(warm_ms.values()) / len(warm_ms)
+        steps = min(
+            min(_TURN_MS, self.plan.seconds * 1000 / _LEAST_ROUNDS) / mean_ms,
+            _MOST_BYTES_IN_TURN / batch_bytes,
+            _MOST_STEPS_IN_TURN,
+        )
+        steps = self.world.highest(max(round(steps), 2))
+        rounds = round(self.plan.seconds * 1000 / (steps * mean_ms))
+        entrants = list(warm_ms)
+        times: dict[Entrant, list[StepTime]] = {entrant: [] for entrant in entrants}
+        for _ in range(self.world.highest(max(rounds, _LEAST_ROUNDS))):
+            batches = [self.samples.draw(size) for _ in range(steps)]
+            for entrant in entrants:
+                times[entrant] += self._turn(entrant, mode, batches)()
+            entrants.append(entrants.pop(0))
+        best: dict[str, Row] = {}
+        for entrant, taken in times.items():
+            row = self._row(entrant, mode, size, taken)
+            best[row.system] = min(best.get(row.system, row), row, key=lambda r: r.ms_per_step)
+        return list(best.values())
+
+    def _warm_up(self, mode: Mode, batches: list[Batch]) -> dict[Entrant, float]:
+        """A rough step time for each entrant that can run the case. Also takes its peak memory."""
+        rough = {}
+        for system, meter in self.meters.items():
+            try:
+                turns = {v: self._turn((system, v), mode, batches) for v in system.variants}
+            except UnsupportedError as reason:
+                self._leave_out(f"{system.name} at batch {len(batches[0])}", reason)
+                continue
+            with meter.watching():
+                for variant, turn in turns.items():
+                    rough[system, variant] = min(step.total_ms for step in turn())
+        return rough
+
+    def _turn(
+        self, entrant: Entrant, mode: Mode, batches: list[Batch]
+    ) -> Callable[[], list[StepTime]]:
+        """Lays the batches out for an entrant, and returns what times it on them."""
+        system, variant = entrant
+        works = [system.work(mode, batch, variant) for batch in batches]
+        ready = [work.batch for work in works]
+        if not self.plan.from_host or system is not self.ours:
+            return partial(self.world.time, works, ready)
+        on_host = [batch.map(torch.Tensor.cpu) for batch in ready]
+        return partial(self.world.time, works, feed(on_host, self.world.device))
+
+    def _row(self, entrant: Entrant, mode: Mode, size: int, taken: list[StepTime]) -> Row:
+        (system, variant), world = entrant, self.world
+        low, median, high = np.percentile([step.total_ms for step in taken], [25, 50, 75])
+        _, data, communication, sent = np.median(taken, axis=0)
+        # The peers' collectives run inside their libraries, where they cannot be timed apart.
+        split = system is self.ours or system.name == "floor" or world.size == 1
+        stored = "int8" if self.plan.int8 and mode == "predict" else self.config.tables.dtype
+        placed = "sharded" if self.ours.sharded else "replicated"
+        row = Row(
+            system=system.name,
+            mode=mode,
+            devices=world.size,
+            batch_size=size,
+            ms_per_step=median,
+            samples_per_s=size / median * 1000,
+            ms_quartiles=(low, high),
+            steps=len(taken),
+            data_ms=data,
+            compute_ms=median - data - communication if split else None,
+            communication_ms=communication if split else None,
+            bytes_sent=round(sent) if split else None,
+            peak_bytes=self.meters[system].peak_bytes,
+            device=world.device.type,
+            precision="fp32" if self.dtypes[mode] == torch.float32 else "bf16",
+            tables=f"{placed} {stored}" if system is self.ours else None,
+            variant=variant,
+        )
+        return max(world.gather(row), key=lambda row: row.ms_per_step)

@@ -1,0 +1,31 @@
+"""What the benchmark asks of each thing that it times."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import NamedTuple
+
+from torch import Tensor
+
+from dlrm.batch import Batch
+from dlrm.bench.plan import Mode
+
+
+class UnsupportedError(Exception):
+    """A peer cannot run this model or this case. The benchmark says so and goes on without it."""
+
+
+class Work(NamedTuple):
+    batch: Batch
+    """The batch in the layout that the system likes best. Getting it there is not timed."""
+    run: Callable[[Batch], Tensor]
+    """One step on that batch, once it is on the device. Scoring returns this device's share."""
+
+
+class System(ABC):
+    name: str
+    variants: tuple[str | None, ...] = (None,)
+    """Ways to run it. All are timed, and the fastest is reported."""
+
+    @abstractmethod
+    def work(self, mode: Mode, batch: Batch, variant: str | None = None) -> Work:
+        """One step's work on a global batch."""

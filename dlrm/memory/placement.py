@@ -1,0 +1,110 @@
+"""Decides where the tables go, or refuses a job that cannot fit and says what would."""
+
+import bisect
+import logging
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+from dlrm.batch import InputShape
+from dlrm.config import Config, load_config
+from dlrm.errors import DlrmError
+from dlrm.memory.accounts import format_bytes
+from dlrm.memory.capacity import free_and_total
+from dlrm.memory.estimate import largest_batch, place
+from dlrm.memory.footprint import Footprint
+from dlrm.parallel.world import World
+
+_USABLE = 0.95
+"""The share of free memory to count on. The rest is for the allocator and the libraries."""
+_MOST_GPUS = 1024
+_TABLES_NAMED = 3
+
+
+def choose_placement(shape: InputShape, config: Config, batch_size: int, world: World) -> bool:
+    """Whether to shard the tables. Raises if training cannot fit. A collective."""
+    free, _ = free_and_total(world.device, world.local_size)
+    usable = int(min(world.gather(free)) * _USABLE)
+    on_gpu = world.device.type == "cuda"
+    job = Footprint(shape, config, "cuda" if on_gpu else "cpu", world.size, sharded=False)
+    job = fit(job, batch_size, usable)
+    if world.is_leader and world.size > 1 and config.tables.placement == "auto":
+        logging.getLogger("dlrm").info(
+            "tables are %s: each device needs %s of its %s free",
+            "sharded, since replicas do not fit" if job.sharded else "replicated",
+            format_bytes(job.total("training", batch_size)),
+            format_bytes(usable),
+        )
+    return job.sharded
+
+
+def fit(job: Footprint, batch_size: int, usable: int) -> Footprint:
+    """The job as placed, if it fits in `usable` bytes a device."""
+    job = place(job, batch_size, usable)
+    needed = job.total("training", batch_size)
+    if needed <= usable:
+        return job
+    lines = [
+        f"training needs {format_bytes(needed)} on each device, "
+        f"but only {format_bytes(usable)} is free."
+    ]
+    largest = sorted(job.shape.tables, key=lambda table: -table.rows)[:_TABLES_NAMED]
+    sizes = [
+        f"{table.name} ({table.rows:,} rows, "
+        f"{format_bytes(job.table(table, batch_size).training.fixed_bytes)} a device)"
+        for table in largest
+    ]
+    if sizes:
+        lines.append(f"The largest tables are {', '.join(sizes)}.")
+    if remedies := [f"  {remedy}" for remedy in _remedies(job, batch_size, usable)]:
+        lines += ["Any one of these makes it fit:", *remedies]
+    else:
+        lines.append(
+            "No one setting makes it fit: lower several of model.dim, model.bottom, model.top, "
+            "data.max_ids and --batch-size. `dlrm memory` shows each layer."
+        )
+    raise DlrmError("\n".join(lines))
+
+
+def _remedies(job: Footprint, batch_size: int, usable: int) -> Iterator[str]:
+    """Single changes that fit, from those that leave the model alone to those that shrink it."""
+
+    def fits(other: Footprint) -> bool:
+        return place(other, batch_size, usable).total("training", batch_size) <= usable
+
+    def changed(settings: dict[str, Any]) -> Footprint:
+        return replace(job, config=load_config(job.config, settings))
+
+    def capped(rows: int) -> Footprint:
+        tables = tuple(table._replace(rows=min(table.rows, rows)) for table in job.shape.tables)
+        return replace(job, shape=job.shape._replace(tables=tables))
+
+    def most(limit: int, build: Callable[[int], Footprint]) -> int:
+        return bisect.bisect_left(range(1, limit), True, key=lambda value: not fits(build(value)))
+
+    sharded = changed({"tables.placement": "sharded"})
+    if fits(sharded):
+        yield "--set tables.placement=sharded"
+    elif fits(changed({"tables.placement": "sharded", "tables.shard_above_rows": 0})):
+        yield "--set tables.placement=sharded --set tables.shard_above_rows=0"
+    elif job.device == "cuda":  # More CPU processes would share the same memory.
+        counts = range(job.devices + 1, _MOST_GPUS + 1)
+        if devices := next((n for n in counts if fits(replace(sharded, devices=n))), None):
+            yield f"--devices {devices} --set tables.placement=sharded"
+    if batch := largest_batch(job, "training", usable):
+        yield f"--batch-size {batch}"
+    leaner = {"optimizer.name": "rowwise_adagrad"} if job.config.optimizer.name == "adagrad" else {}
+    singles = [settings for settings in (leaner, {"tables.dtype": "bf16"}) if settings]
+    fitting = [settings for settings in singles if fits(changed(settings))]
+    both = leaner | {"tables.dtype": "bf16"}
+    for settings in fitting or ([both] if fits(changed(both)) else []):
+        yield " ".join(f"--set {key}={value}" for key, value in settings.items())
+    if rows := most(max((table.rows for table in job.shape.tables), default=0), capped):
+        # Two leading digits are easier to read, and leave room for the reserved rows.
+        rows = int(str(rows * 99 // 100)[:2].ljust(len(str(rows * 99 // 100)), "0"))
+        if rows and job.config.inputs.table_rows is not None:
+            yield f"no size above {rows} in inputs.table_rows"
+        elif rows:
+            yield f"--set data.max_ids={rows} (or data.hash_rows={rows})"
+    if dim := most(job.config.model.dim, lambda dim: changed({"model.dim": dim})):
+        yield f"--set model.dim={dim}"
