@@ -1,18 +1,11 @@
-"""The kernel set for CPUs."""
+"""The kernel set for CPUs, compiled by Numba."""
 
-from dlrm.kernels.reference import (
-    dropout,
-    group,
-    interact,
-    interact_backward,
-    linear,
-    linear_backward,
-    locate,
-    lookup,
-    sum_rows,
-    update_dense,
-    update_rows,
-)
+from dlrm.kernels.cpu.grouping import group
+from dlrm.kernels.cpu.interaction import interact, interact_backward
+from dlrm.kernels.cpu.layers import linear, linear_backward
+from dlrm.kernels.cpu.noise import dropout
+from dlrm.kernels.cpu.tables import locate, lookup
+from dlrm.kernels.cpu.update import sum_rows, update_dense, update_rows
 
 __all__ = [
     "dropout",

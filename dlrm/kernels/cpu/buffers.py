@@ -1,0 +1,41 @@
+"""Memory for the kernels' results, reused because fresh pages cost a fault each."""
+
+import collections
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+_POOLED_BYTES = range(1 << 16, 1 << 28)
+_CACHE_LINE = 64
+_NUMPY_DTYPES = {torch.float32: np.float32, torch.int32: np.int32, torch.int64: np.int64}
+
+_idle: dict[int, list[np.ndarray]] = collections.defaultdict(list)
+
+
+class _Loan(np.ndarray):
+    """An array on a pooled block. It lives as long as any tensor made from it."""
+
+    block: np.ndarray
+    pool: list[np.ndarray]
+
+    def __del__(self) -> None:
+        self.pool.append(self.block)
+
+
+def empty(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+    """Like `torch.empty`. A large tensor's memory returns to a pool once nothing refers to it."""
+    size = math.prod(shape) * dtype.itemsize
+    if size not in _POOLED_BYTES:
+        return torch.empty(shape, dtype=dtype, device="cpu")
+    capacity = 1 << (size - 1).bit_length()
+    pool = _idle[capacity]
+    try:
+        block = pool.pop()
+    except IndexError:
+        memory = np.empty(capacity + _CACHE_LINE, np.uint8)
+        block = memory[-memory.ctypes.data % _CACHE_LINE :]
+    loan = _Loan(shape, _NUMPY_DTYPES[dtype], block)
+    loan.block, loan.pool = block, pool
+    return torch.from_numpy(loan)

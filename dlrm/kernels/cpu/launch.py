@@ -1,0 +1,140 @@
+"""Compiles kernels with Numba, and runs them on torch's own threads.
+
+Numba's thread pools would compete with torch's, and its arrays cost microseconds per argument. So a
+kernel is a C function of raw addresses, which torch's OpenMP runtime calls on each thread.
+"""
+
+import ctypes
+import functools
+import hashlib
+import logging
+import struct
+from collections.abc import Callable
+from pathlib import Path
+from types import FunctionType
+from typing import Any, TypeAlias
+
+import numba
+import torch
+from llvmlite import binding
+from numba import types
+from torch import Tensor
+
+from dlrm.errors import DlrmError
+
+Pointer: TypeAlias = Any
+"""A tensor's first element, inside a kernel. None and empty tensors are null, and so false."""
+
+PARALLEL_WORK = 10_000
+"""Below about this many nanoseconds of work, waking the other threads does not pay."""
+
+_POINTEES = {
+    torch.float32: types.float32,
+    torch.bfloat16: types.uint16,
+    torch.int8: types.int8,
+    torch.int32: types.int32,
+    torch.int64: types.int64,
+}
+_ARGUMENT_TYPES = {dtype: types.CPointer(pointee) for dtype, pointee in _POINTEES.items()} | {
+    int: types.int64,
+    bool: types.int64,
+    float: types.float64,
+}
+
+_openmp = ctypes.CDLL(torch._C.__file__)
+if not hasattr(_openmp, "GOMP_parallel"):
+    raise DlrmError("the numba kernels need a torch built with OpenMP: set kernels=reference")
+_run_on_team = ctypes.CFUNCTYPE(
+    None, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_uint, ctypes.c_uint
+)(("GOMP_parallel", _openmp))
+
+
+def _from_openmp(name: str, result: types.Type) -> Callable[[], int]:
+    binding.add_symbol(f"dlrm_{name}", ctypes.cast(_openmp[name], ctypes.c_void_p).value)
+    return types.ExternalFunction(f"dlrm_{name}", result())
+
+
+thread = _from_openmp("omp_get_thread_num", types.int32)
+threads = _from_openmp("omp_get_num_threads", types.int32)
+barrier = _from_openmp("GOMP_barrier", types.void)
+
+_OPTIONS = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+inlined = numba.njit(forceinline=True, **_OPTIONS)
+"""Marks a function that kernels call."""
+
+
+@inlined
+def share(count: int) -> tuple[int, int]:
+    """The start and the end of this thread's part of `count` things."""
+    return count * thread() // threads(), count * (thread() + 1) // threads()
+
+
+class Kernel:
+    """A function that every thread runs, compiled on first use for its tensors' dtypes.
+
+    Call it with the nanoseconds that one thread would roughly take, then with its own arguments.
+    It checks no bounds: the caller vouches for the shapes.
+    """
+
+    def __init__(self, body: Callable[..., None]) -> None:
+        self._body = inlined(body)
+        self._variants: dict[tuple[object, ...], tuple[Any, Any, struct.Struct]] = {}
+
+    def __call__(self, work: int, *arguments: Tensor | float | None) -> None:
+        kinds: list[object] = []
+        values: list[float] = []
+        for argument in arguments:
+            kind = type(argument)
+            if kind is int or kind is bool or kind is float:
+                kinds.append(kind)
+                values.append(argument)
+            elif argument is None:
+                kinds.append(torch.float32)
+                values.append(0)
+            elif argument.is_cpu and argument.is_contiguous():
+                kinds.append(argument.dtype)
+                values.append(argument.data_ptr())
+            else:
+                raise ValueError("the numba kernels need contiguous tensors on the CPU")
+        key = tuple(kinds)
+        compiled, run_here, layout = self._variants.get(key) or self._compile(key)
+        if work < PARALLEL_WORK:
+            run_here(layout.pack(*values))
+        else:
+            _run_on_team(compiled.address, layout.pack(*values), torch.get_num_threads(), 0)
+
+    def _compile(self, kinds: tuple[object, ...]) -> tuple[Any, Any, struct.Struct]:
+        if unknown := set(kinds) - set(_ARGUMENT_TYPES):
+            raise TypeError(f"the numba kernels do not take {unknown.pop()}")
+        entry = FunctionType(_entry.__code__, {"__name__": __name__, "body": self._body})
+        # Numba's cache notices changes to one file only, and processes race over an index that
+        # several variants share. A name made from the types and all sources avoids both.
+        digest = hashlib.sha256(_sources() + repr(kinds).encode()).hexdigest()[:16]
+        entry.__qualname__ = f"{self._body.__name__}_{digest}"
+        arguments = types.Tuple([_ARGUMENT_TYPES[kind] for kind in kinds])
+        signature = types.void(types.CPointer(arguments))
+        compiled = numba.cfunc(signature, cache=_can_cache(), error_model="numpy")(entry)
+        run_here = ctypes.CFUNCTYPE(None, ctypes.c_char_p)(compiled.address)
+        layout = struct.Struct("".join("d" if kind is float else "q" for kind in kinds))
+        return self._variants.setdefault(kinds, (compiled, run_here, layout))
+
+
+def _entry(arguments: Pointer) -> None:
+    body(*arguments[0])  # type: ignore[name-defined]  # noqa: F821
+
+
+@functools.cache
+def _sources() -> bytes:
+    return b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+
+
+@functools.cache
+def _can_cache() -> bool:
+    try:
+        numba.njit(cache=True)(_entry)
+    except RuntimeError:
+        logging.getLogger("dlrm").warning(
+            "kernels will compile on every run: point NUMBA_CACHE_DIR at a writable folder"
+        )
+        return False
+    return True

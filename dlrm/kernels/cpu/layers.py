@@ -1,0 +1,78 @@
+"""Fully connected layers, forward and backward."""
+
+import torch
+from torch import Tensor
+
+from dlrm.kernels.cpu.buffers import empty
+from dlrm.kernels.cpu.launch import Kernel, Pointer, share
+from dlrm.kernels.cpu.product import TILE, _compress, _multiply, compressed
+from dlrm.kernels.cpu.vectors import fma, load, splat, sum_lanes
+
+_FEW = 8
+"""Up to this many samples or outputs, compressing and copying cost more than they save."""
+
+
+@Kernel
+def _dot_rows(
+    y: Pointer,
+    x: Pointer,
+    weight: Pointer,
+    bias: Pointer,
+    samples: int,
+    inputs: int,
+    outputs: int,
+    relu: bool,
+) -> None:
+    first, last = share(outputs * samples)
+    output, sample = divmod(first, max(samples, 1))
+    for _ in range(first, last):
+        values, weights, sums = x + sample * inputs, weight + output * inputs, splat(0.0, 32)
+        for k in range(0, inputs, 32):
+            sums = fma(load(values + k, 32, inputs - k), load(weights + k, 32, inputs - k), sums)
+        total = sum_lanes(sums) + bias[output] if bias else sum_lanes(sums)
+        y[sample * outputs + output] = 0 if relu and total < 0 else total
+        output, sample = (output, sample + 1) if sample + 1 < samples else (output + 1, 0)
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None, relu: bool) -> Tensor:
+    (samples, inputs), outputs = x.shape, weight.shape[0]
+    x, y = x.contiguous(), empty(samples, outputs)
+    if samples <= _FEW or outputs <= _FEW:
+        _dot_rows(
+            samples * inputs * outputs // 8, y, x, weight, bias, samples, inputs, outputs, relu
+        )
+        return y
+    left = compressed(samples, inputs)
+    _compress(samples * inputs // 2, left, None, None, x, None, samples, inputs)
+    work = samples * inputs * outputs // 32
+    _multiply(work, y, left, weight, bias, samples, inputs, outputs, True, relu)
+    return y
+
+
+def linear_backward(
+    grad: Tensor,
+    x: Tensor,
+    weight: Tensor,
+    relu_output: Tensor | None,
+    weight_grad: Tensor,
+    bias_grad: Tensor | None,
+    needs_input_grad: bool,
+) -> Tensor | None:
+    (samples, inputs), outputs = x.shape, weight.shape[0]
+    by_row = compressed(samples, outputs) if needs_input_grad else None
+    by_column = compressed(outputs, samples)
+    sums = None if bias_grad is None else empty(-(-samples // TILE), outputs)
+    _compress(
+        samples * outputs, by_row, by_column, sums, grad.contiguous(), relu_output, samples, outputs
+    )
+    if sums is not None:
+        torch.sum(sums, 0, out=bias_grad)
+    work = samples * inputs * outputs // 32
+    _multiply(
+        work, weight_grad, by_column, x.contiguous(), None, outputs, samples, inputs, False, False
+    )
+    if not needs_input_grad:
+        return None
+    x_grad = empty(samples, inputs)
+    _multiply(work, x_grad, by_row, weight, None, samples, outputs, inputs, False, False)
+    return x_grad

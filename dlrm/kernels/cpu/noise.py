@@ -1,0 +1,39 @@
+"""The reference's keyed random bits, and dropout."""
+
+import numpy as np
+from torch import Tensor
+
+from dlrm.kernels.cpu.buffers import empty
+from dlrm.kernels.cpu.launch import Kernel, Pointer, inlined, share
+
+
+@inlined
+def _mix(bits: int) -> int:
+    bits &= 0xFFFFFFFF
+    bits = (bits ^ bits >> 16) * 0x7FEB352D & 0xFFFFFFFF
+    bits = (bits ^ bits >> 15) * 0x846CA68B & 0xFFFFFFFF
+    return bits ^ bits >> 16
+
+
+@inlined
+def noise(key: int, row: int, column: int) -> int:
+    return _mix(_mix(_mix(key) ^ row) + column)
+
+
+@Kernel
+def _dropout(
+    y: Pointer, x: Pointer, samples: int, width: int, rate: float, key: int, first_sample: int
+) -> None:
+    threshold, kept = int(rate * 2**32), np.float32(1 - rate)
+    first, last = share(samples)
+    for sample in range(first, last):
+        for column in range(width):
+            value = x[sample * width + column] / kept
+            dropped = noise(key, first_sample + sample, column) < threshold
+            y[sample * width + column] = np.float32(0) if dropped else value
+
+
+def dropout(x: Tensor, rate: float, key: Tensor, first_sample: int) -> Tensor:
+    y = empty(*x.shape)
+    _dropout(x.numel(), y, x.contiguous(), *x.shape, float(rate), int(key), first_sample)
+    return y

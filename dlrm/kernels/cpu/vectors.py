@@ -1,0 +1,230 @@
+"""Explicit SIMD for kernels: fp32 vectors of any fixed width, and pointer arithmetic.
+
+These are generic LLVM vectors. LLVM splits each over as many registers as the CPU needs, so a wide
+one is a whole register tile. Widths must be constants.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.core.typing import templates
+from numba.extending import intrinsic, lower_builtin, models, register_model
+
+Vector: TypeAlias = Any
+
+_FLOAT, _BYTE, _INT, _LONG = ir.FloatType(), ir.IntType(8), ir.IntType(32), ir.IntType(64)
+_FLOATS = types.CPointer(types.float32)
+
+
+class VectorType(types.Type):
+    def __init__(self, width: int) -> None:
+        self.width = width
+        super().__init__(f"vector{width}")
+
+
+@register_model(VectorType)
+class _VectorModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, vector: VectorType) -> None:
+        super().__init__(manager, vector, ir.VectorType(_FLOAT, vector.width))
+
+
+def operation(result: Callable[..., Any]) -> Callable[[Callable[..., Any]], Any]:
+    """Makes `emit(builder, *values)`, which writes LLVM instructions, callable from kernels.
+
+    `result` gives the result's type from the arguments' types. Numbers arrive as int64 or fp32.
+    """
+
+    def define(emit: Callable[..., Any]) -> Any:
+        def generate(context: Any, builder: Any, signature: Any, packed: Any) -> Any:
+            values = []
+            for kind, value in zip(signature.args[0], cgutils.unpack_tuple(builder, packed[0])):
+                if isinstance(kind, types.IntegerLiteral):
+                    value = _LONG(kind.literal_value)
+                elif isinstance(kind, types.Number):
+                    wanted = types.float32 if isinstance(kind, types.Float) else types.int64
+                    value = context.cast(builder, value, kind, wanted)
+                values.append(value)
+            return emit(builder, *values) or context.get_dummy_value()
+
+        def typed(_: Any, *kinds: Any) -> Any:
+            return result(*kinds)(types.StarArgTuple(kinds)), generate
+
+        return intrinsic(prefer_literal=True)(typed)
+
+    return define
+
+
+def call_llvm(builder: Any, name: str, result: Any, *values: Any) -> Any:
+    function = ir.FunctionType(result, [value.type for value in values])
+    return builder.call(cgutils.get_or_insert_function(builder.module, function, name), values)
+
+
+def shuffle(builder: Any, left: Any, right: Any, lanes: list[int]) -> Any:
+    return builder.shuffle_vector(left, right, ir.VectorType(_INT, len(lanes))(lanes))
+
+
+def _broadcast(builder: Any, value: Any, width: int) -> Any:
+    lone = builder.insert_element(ir.VectorType(value.type, 1)(None), value, _INT(0))
+    return shuffle(builder, lone, lone, [0] * width)
+
+
+def _first_lanes(builder: Any, count: Any, width: int) -> Any:
+    limit = _broadcast(builder, builder.trunc(count, _INT), width)
+    return builder.icmp_signed("<", limit.type(list(range(width))), limit)
+
+
+def _of_width(*kinds: Any) -> VectorType:
+    return VectorType(kinds[1].literal_value)
+
+
+def _like_first(*kinds: Any) -> Any:
+    return kinds[0]
+
+
+def no_result(*kinds: Any) -> Any:
+    return types.void
+
+
+@operation(_of_width)
+def splat(builder: Any, value: Any, width: Any) -> Any:
+    return _broadcast(builder, value, width.constant)
+
+
+@operation(_of_width)
+def load(builder: Any, pointer: Any, width: Any, count: Any = None) -> Any:
+    """`width` values of fp32, bf16 or int8. If only `count` exist, the other lanes are zero."""
+    lanes, stored = width.constant, pointer.type.pointee
+    vector, floats = ir.VectorType(stored, lanes), ir.VectorType(_FLOAT, lanes)
+    pointer = builder.bitcast(pointer, vector.as_pointer())
+    slot = cgutils.alloca_once(builder, vector)
+    is_whole = builder.icmp_signed(">=", count or width, width)
+    with builder.if_else(is_whole, likely=True) as (whole, partial):
+        with whole:
+            builder.store(builder.load(pointer, align=1), slot)
+        with partial:
+            name = f"llvm.masked.load.v{lanes}{stored.intrinsic_name}.p0"
+            mask = _first_lanes(builder, count or width, lanes)
+            builder.store(
+                call_llvm(builder, name, vector, pointer, _INT(1), mask, vector(None)), slot
+            )
+    values = builder.load(slot)
+    if stored == _BYTE:
+        return builder.sitofp(values, floats)
+    if stored == ir.IntType(16):
+        bits = builder.zext(values, ir.VectorType(_INT, lanes))
+        return builder.bitcast(builder.shl(bits, bits.type(16)), floats)
+    return values
+
+
+@operation(no_result)
+def store(builder: Any, pointer: Any, values: Any, count: Any = None) -> None:
+    """Writes `values` as fp32, or at most the first `count` of them."""
+    if pointer.type.pointee != _FLOAT:
+        raise TypeError("the numba kernels compute in fp32")
+    lanes = values.type.count
+    pointer = builder.bitcast(pointer, values.type.as_pointer())
+    count = count or _LONG(lanes)
+    with builder.if_else(builder.icmp_signed(">=", count, _LONG(lanes)), True) as (whole, partial):
+        with whole:
+            builder.store(values, pointer, align=1)
+        with partial:
+            name, mask = f"llvm.masked.store.v{lanes}f32.p0", _first_lanes(builder, count, lanes)
+            call_llvm(builder, name, ir.VoidType(), values, pointer, _INT(1), mask)
+
+
+@operation(lambda *kinds: kinds[1])
+def fma(builder: Any, factor: Any, values: Any, addend: Any) -> Any:
+    """`factor * values + addend`, where `factor` is a vector or a number."""
+    lanes = values.type.count
+    factor = factor if factor.type == values.type else _broadcast(builder, factor, lanes)
+    return call_llvm(builder, f"llvm.fmuladd.v{lanes}f32", values.type, factor, values, addend)
+
+
+@operation(_like_first)
+def sqrt(builder: Any, values: Any) -> Any:
+    return call_llvm(builder, f"llvm.sqrt.v{values.type.count}f32", values.type, values)
+
+
+@operation(_like_first)
+def rectify(builder: Any, values: Any) -> Any:
+    """ReLU, which leaves NaN as it is."""
+    zero = values.type(None)
+    return builder.select(builder.fcmp_ordered("<", values, zero), zero, values)
+
+
+@operation(_like_first)
+def where_positive(builder: Any, values: Any, gate: Any) -> Any:
+    zero = values.type(None)
+    return builder.select(builder.fcmp_ordered(">", gate, zero), values, zero)
+
+
+@operation(lambda _: types.float32)
+def sum_lanes(builder: Any, values: Any) -> Any:
+    while half := values.type.count // 2:
+        halves = (list(range(start, start + half)) for start in (0, half))
+        values = builder.fadd(*(shuffle(builder, values, values, lanes) for lanes in halves))
+    return builder.extract_element(values, _INT(0))
+
+
+@operation(no_result)
+def prefetch(builder: Any, pointer: Any) -> None:
+    address = builder.bitcast(pointer, _BYTE.as_pointer())
+    call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), address, _INT(0), _INT(3), _INT(1))
+
+
+@operation(lambda _: _FLOATS)
+def stack_floats(builder: Any, count: Any) -> Any:
+    """Uninitialized memory of a constant size on this thread's stack."""
+    memory = cgutils.alloca_once(builder, _FLOAT, size=count.constant)
+    memory.align = 64
+    return memory
+
+
+@operation(lambda _: types.CPointer(types.uint8))
+def as_bytes(builder: Any, pointer: Any) -> Any:
+    return builder.bitcast(pointer, _BYTE.as_pointer())
+
+
+@templates.infer_global(operator.truth)
+@templates.infer_global(bool)
+class _PointerTruth(templates.AbstractTemplate):
+    def generic(self, kinds: Any, _: Any) -> Any:
+        return types.boolean(*kinds) if isinstance(kinds[0], types.CPointer) else None
+
+
+@lower_builtin(operator.truth, types.CPointer)
+@lower_builtin(bool, types.CPointer)
+def _is_not_null(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+    return cgutils.is_not_null(builder, values[0])
+
+
+def _define_operator(function: Callable[..., Any], instruction: str) -> None:
+    @templates.infer_global(function)
+    class Typing(templates.AbstractTemplate):
+        def generic(self, kinds: Any, _: Any) -> Any:
+            left, right = kinds
+            if isinstance(left, VectorType) and left == right:
+                return left(left, right)
+            if isinstance(left, types.CPointer) and instruction == "fadd":
+                return left(left, types.int64)
+            return None
+
+    @lower_builtin(function, VectorType, VectorType)
+    def on_vectors(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return getattr(builder, instruction)(*values)
+
+
+@lower_builtin(operator.add, types.CPointer, types.int64)
+@lower_builtin(operator.iadd, types.CPointer, types.int64)
+def _advance(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+    return builder.gep(values[0], values[1:])
+
+
+_define_operator(operator.add, "fadd")
+_define_operator(operator.iadd, "fadd")
+_define_operator(operator.mul, "fmul")
+_define_operator(operator.truediv, "fdiv")
