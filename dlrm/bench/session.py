@@ -23,7 +23,7 @@ from dlrm.kernels import kernels_for
 from dlrm.memory import choose_placement
 from dlrm.memory.accounts import format_bytes
 from dlrm.memory.capacity import free_and_total
-from dlrm.model import DLRM, DTYPES
+from dlrm.model import DTYPES
 from dlrm.parallel.feed import feed
 from dlrm.parallel.world import World
 from dlrm.training.precision import compute_dtype
@@ -51,13 +51,13 @@ def run(world: World, job: dict[str, Any]) -> list[dict[str, Any]]:
     dense, tables = job["shape"]
     shape = InputShape(dense, tuple(TableShape(*table) for table in tables))
     config, plan = Config.model_validate(job["config"]), Plan.model_validate(job["plan"])
-    was_connected = torch.distributed.is_initialized()
+    gc.collect()  # An earlier session's tables hang in reference cycles.
+    session = Session(shape, config, plan, world)
     try:
-        return [row.model_dump(mode="json") for row in Session(shape, config, plan, world).rows()]
+        return [row.model_dump(mode="json") for row in session.rows()]
     finally:
-        if torch.distributed.is_initialized() and not was_connected:
-            torch.distributed.destroy_process_group()
-        gc.collect()
+        for system in session.meters:
+            system.close()
 
 
 class Session:
@@ -74,10 +74,13 @@ class Session:
         kernels_for(config.kernels, world.device.type)  # Loading them is not the model's memory.
         sharded = choose_placement(shape, config, max(plan.batch_sizes), world)
         self.ours = self._add(partial(Ours, shape, config, plan, self.world, sharded))
+        decays = config.optimizer.weight_decay or config.optimizer.table_weight_decay
+        if decays and set(plan.peers) - {"floor"} and world.is_leader:
+            logging.getLogger("dlrm").info("the peers are spared weight decay")
         for name in plan.peers:
             try:
                 peer = self._find(name)
-                self._add(partial(peer, DLRM.unallocated(shape, config), world, self.dtypes))
+                self._add(partial(peer, self.ours.replica, self.dtypes))
             except UnsupportedError as reason:
                 self._leave_out(name, reason)
 
@@ -199,7 +202,7 @@ class Session:
             compute_ms=median - data - communication if split else None,
             communication_ms=communication if split else None,
             bytes_sent=round(sent) if split else None,
-            peak_bytes=self.meters[system].peak_bytes,
+            peak_bytes=None if system.name == "floor" else self.meters[system].peak_bytes,
             device=world.device.type,
             precision="fp32" if self.dtypes[mode] == torch.float32 else "bf16",
             tables=f"{placed} {stored}" if system is self.ours else None,

@@ -29,3 +29,6 @@ class System(ABC):
     @abstractmethod
     def work(self, mode: Mode, batch: Batch, variant: str | None = None) -> Work:
         """One step's work on a global batch."""
+
+    def close(self) -> None:  # noqa: B027
+        """Undoes what it changed in the process."""

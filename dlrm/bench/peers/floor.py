@@ -9,9 +9,12 @@ from torch import Tensor
 from dlrm.batch import Batch
 from dlrm.bench.plan import Mode
 from dlrm.bench.system import System, Work
-from dlrm.model import DLRM, Linear
+from dlrm.model import Linear
 from dlrm.parallel.graphs import replayed
-from dlrm.parallel.world import World
+from dlrm.parallel.replica import Replica
+
+Product = tuple[Tensor, Tensor, Tensor]
+"""Two factors, and where their product goes."""
 
 
 class Floor(System):
@@ -19,9 +22,9 @@ class Floor(System):
 
     name = "floor"
 
-    def __init__(self, model: DLRM, world: World, dtypes: dict[Mode, torch.dtype]) -> None:
-        self.world, self.dtypes = world, dtypes
-        layers = [layer for layer in model.modules() if isinstance(layer, Linear)]
+    def __init__(self, replica: Replica, dtypes: dict[Mode, torch.dtype]) -> None:
+        self.world, self.dtypes = replica.world, dtypes
+        layers = [layer for layer in replica.model.modules() if isinstance(layer, Linear)]
         self.sizes = [(layer.inputs, layer.outputs) for layer in layers]
         self._runner = functools.lru_cache(maxsize=1)(self._build_runner)
 
@@ -30,10 +33,10 @@ class Floor(System):
         nothing = Batch(batch.dense[:0], batch.ids[:0])
         return Work(nothing, self._runner(mode, share.stop - share.start))
 
-    def products(self, mode: Mode, samples: int) -> list[tuple[Tensor, Tensor, Tensor]]:
-        """Each product's two factors and its output."""
+    def products(self, mode: Mode, samples: int) -> list[Product]:
         matrix = functools.partial(torch.randn, dtype=self.dtypes[mode], device=self.world.device)
-        forward, backward = [], []
+        forward: list[Product] = []
+        backward: list[Product] = []
         for inputs, outputs in self.sizes:
             x, y = matrix(samples, inputs), matrix(samples, outputs)
             weight = matrix(outputs, inputs)

@@ -15,8 +15,7 @@ from dlrm.bench.peers.trainer import Trainer, by_table
 from dlrm.bench.plan import Mode
 from dlrm.bench.system import Work
 from dlrm.kernels.interface import ADAGRAD_EPSILON
-from dlrm.model import DLRM
-from dlrm.parallel.world import World
+from dlrm.parallel.replica import Replica
 
 
 class PyTorch(Trainer):
@@ -24,10 +23,12 @@ class PyTorch(Trainer):
 
     name = "pytorch"
 
-    def __init__(self, model: DLRM, world: World, dtypes: dict[Mode, torch.dtype]) -> None:
-        super().__init__(model, world, dtypes)
-        matrix = torch.empty(model.tables.weight.shape, device=world.device)
-        self.initialize({name: matrix[span] for name, span in model.tables.spans.items()})
+    def __init__(self, replica: Replica, dtypes: dict[Mode, torch.dtype]) -> None:
+        super().__init__(replica, dtypes)
+        model, world = replica.model, replica.world
+        self.spans, self.starts = model.tables.spans, model.tables.starts
+        matrix = torch.empty(int(self.starts[-1]), model.tables.dim, device=world.device)
+        self.copy_weights(replica, {name: matrix[span] for name, span in self.spans.items()})
         # DDP expects sparse gradients from modules of this class, and from no others.
         tables = [
             nn.EmbeddingBag.from_pretrained(weight, freeze=False, sparse=True)
@@ -60,7 +61,7 @@ class PyTorch(Trainer):
 
     def encode(self, batch: Batch) -> tuple[Batch, Callable[[Batch], Tensor]]:
         """The batch as `lookup` wants it, and `lookup`, which gives [samples, tables, dim]."""
-        starts = self.model.tables.starts[:-1].to(batch.ids.device)
+        starts = self.starts[:-1]
         if batch.offsets is not None:
             starts = starts.repeat(len(batch)).repeat_interleave(batch.offsets.diff())
 
@@ -68,12 +69,12 @@ class PyTorch(Trainer):
             if batch.offsets is None:
                 return functional.embedding(batch.ids, self.weights[0], sparse=True)
             bags = self.pool(self.weights[0], batch.ids, batch.offsets)
-            return bags.view(len(batch), len(self.model.shape.tables), bags.shape[1])
+            return bags.view(len(batch), len(self.spans), bags.shape[1])
 
         return replace(batch, ids=batch.ids + starts), lookup
 
     def pool(self, weight: Tensor, ids: Tensor, offsets: Tensor) -> Tensor:
-        pooling = self.model.config.tables.pooling
+        pooling = self.config.tables.pooling
         return functional.embedding_bag(
             ids, weight, offsets, mode=pooling, sparse=True, include_last_offset=True
         )
@@ -114,7 +115,7 @@ class PyTorchPerTable(PyTorch):
     name = "pytorch-per-table"
 
     def split(self, matrix: Tensor) -> list[Tensor]:
-        return [matrix[span] for span in self.model.tables.spans.values()]
+        return [matrix[span] for span in self.spans.values()]
 
     def encode(self, batch: Batch) -> tuple[Batch, Callable[[Batch], Tensor]]:
         encoded, counts = by_table(batch, len(self.weights))

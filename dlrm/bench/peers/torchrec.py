@@ -22,8 +22,7 @@ from dlrm.bench.peers.trainer import Trainer, by_table
 from dlrm.bench.plan import Mode
 from dlrm.bench.system import UnsupportedError, Work
 from dlrm.kernels.interface import ADAGRAD_EPSILON
-from dlrm.model import DLRM
-from dlrm.parallel.world import World
+from dlrm.parallel.replica import Replica
 
 # TorchRec calls two of torch's deprecated interfaces, which nobody reading a benchmark can mend.
 warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated")
@@ -37,23 +36,34 @@ _OPTIMIZERS = {
 
 
 class _Model(nn.Module):
-    def __init__(self, tables: nn.Module, network: Network, count: int, dim: int) -> None:
+    def __init__(self, tables: nn.Module, network: Network, keys: list[str], dim: int) -> None:
         super().__init__()
-        self.tables, self.network, self.count, self.dim = tables, network, count, dim
+        self.tables, self.network, self.keys, self.dim = tables, network, keys, dim
+        self._order: Tensor | None = None
 
     def forward(self, dense: Tensor, features: KeyedJaggedTensor) -> Tensor:
-        bags = self.tables(features).values().unflatten(1, (self.count, -1))
+        pooled = self.tables(features)
+        bags, keys = pooled.values().unflatten(1, (len(self.keys), -1)), pooled.keys()
+        if keys != self.keys:  # They arrive grouped by the rank that holds them.
+            if self._order is None:
+                self._order = torch.tensor(list(map(keys.index, self.keys)), device=bags.device)
+            bags = bags.index_select(1, self._order)
         return self.network(dense, bags[:, :, : self.dim])
 
 
 class TorchRec(Trainer):
     name = "torchrec"
 
-    def __init__(self, model: DLRM, world: World, dtypes: dict[Mode, torch.dtype]) -> None:
-        super().__init__(model, world, dtypes)
+    def __init__(self, replica: Replica, dtypes: dict[Mode, torch.dtype]) -> None:
+        super().__init__(replica, dtypes)
+        model, world = replica.model, replica.world
         shapes, dim, config = model.shape.tables, model.tables.dim, model.config
-        if not dist.is_initialized():
-            _join_alone(world.device)
+        # TorchRec needs a process group even for one device.
+        self._owns_group = not dist.is_initialized()
+        if self._owns_group:
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+            backend = "nccl" if world.device.type == "cuda" else "gloo"
+            dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
         self.keys = [f"table{number}" for number in range(len(shapes))]
         configs = [
             EmbeddingBagConfig(
@@ -87,19 +97,20 @@ class TorchRec(Trainer):
             world.device.type,
         )
         self.parallel = DistributedModelParallel(
-            _Model(tables, self.network, len(shapes), dim),
+            _Model(tables, self.network, self.keys, dim),
             device=world.device,
             plan=ShardingPlan({"tables": plan}),
             sharders=[sharder],
             init_data_parallel=world.size > 1,
         )
         state = self.parallel.state_dict()
-        self.initialize(
+        self.copy_weights(
+            replica,
             {
                 table.name: shard.tensor[:, :dim]
                 for key, table in zip(self.keys, shapes, strict=True)
                 for shard in state[f"tables.embedding_bags.{key}.weight"].local_shards()
-            }
+            },
         )
 
     def work(self, mode: Mode, batch: Batch, variant: str | None = None) -> Work:
@@ -122,9 +133,6 @@ class TorchRec(Trainer):
 
         return Work(encoded, self.runner(mode, len(batch), logits))
 
-
-def _join_alone(device: torch.device) -> None:
-    """TorchRec needs a process group even for one device."""
-    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-    backend = "nccl" if device.type == "cuda" else "gloo"
-    dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+    def close(self) -> None:
+        if self._owns_group:
+            dist.destroy_process_group()

@@ -11,17 +11,19 @@ from dlrm.batch import Batch
 from dlrm.bench.peers.network import Network
 from dlrm.bench.plan import Mode
 from dlrm.bench.system import System, UnsupportedError
-from dlrm.model import DLRM
-from dlrm.parallel.world import World
+from dlrm.parallel.replica import Replica
+
+_ROWS_AT_ONCE = 2**16
 
 
 class Trainer(System):
-    """`model`'s layers and starting weights in fp32, trained at a constant rate with no decay."""
+    """A copy of our model in fp32, trained at a constant rate with no weight decay."""
 
-    def __init__(self, model: DLRM, world: World, dtypes: dict[Mode, torch.dtype]) -> None:
+    def __init__(self, replica: Replica, dtypes: dict[Mode, torch.dtype]) -> None:
+        model, world = replica.model, replica.world
         if not model.shape.tables:
             raise UnsupportedError("the model has no tables")
-        self.model, self.world, self.dtypes = model, world, dtypes
+        self.shape, self.config, self.world, self.dtypes = model.shape, model.config, world, dtypes
         self.network = Network(model, world.device)
         settings, parameters = model.config.optimizer, self.network.parameters()
         self.table_lr = settings.table_lr or settings.lr
@@ -33,13 +35,15 @@ class Trainer(System):
             self.optimizer = torch.optim.Adagrad(parameters, settings.lr, fused=on_cpu or None)
 
     @torch.no_grad()
-    def initialize(self, tables: dict[str, Tensor]) -> None:
-        """Writes our starting weights into the network, and into the tables that are given."""
+    def copy_weights(self, replica: Replica, tables: dict[str, Tensor]) -> None:
+        """Writes our weights into the network, and into the tables given. A collective."""
         values: dict[str, Tensor] = {f"tables/{name}": rows for name, rows in tables.items()}
         values |= {key.replace(".", "/"): value for key, value in self.network.named_parameters()}
-        for name, start, block in self.model.initial_values():
-            if name in values:
-                values[name][start : start + len(block)] = block
+        for name, value in replica.weights().items():
+            for start in range(0, value.shape[0], _ROWS_AT_ONCE):
+                block = value.read(start, min(start + _ROWS_AT_ONCE, value.shape[0]))
+                if name in values:
+                    values[name][start : start + len(block)] = block
 
     def update_tables(self) -> None:
         """Follows the backward pass, unless the tables are updated within it."""

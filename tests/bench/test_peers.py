@@ -1,0 +1,53 @@
+import functools
+
+import pytest
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+from dlrm.batch import InputShape, TableShape
+from dlrm.bench.peers.floor import Floor
+from dlrm.bench.samples import Samples
+from dlrm.config import load_config
+from dlrm.model import DLRM
+from dlrm.parallel.launch import launch
+from dlrm.parallel.replica import Replica
+from dlrm.parallel.world import World
+from tests.bench.agreement import CASES, HAS_TORCHREC, compare_all
+
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:fbgemm_gpu.*")
+
+
+@functools.cache
+def differences(devices):
+    return launch(compare_all, None, devices, "cpu")
+
+
+@pytest.mark.parametrize("peer", ["pytorch", "pytorch-per-table", "torchrec"])
+@pytest.mark.parametrize("devices", [1, 2])
+def test_a_peer_trains_and_scores_the_same_model_as_ours(peer, devices):
+    if peer == "torchrec" and not HAS_TORCHREC:
+        pytest.skip("TorchRec is not installed")
+    for case in CASES:
+        assert differences(devices)[case]["untrained"] > 1e-2, case
+        assert differences(devices)[case][peer] < 1e-5, case
+
+
+def test_sparse_gradients_of_different_lengths_are_averaged_by_dense_collectives():
+    assert differences(2)["averaged"] == [[1.5], [2], [3]]
+
+
+@pytest.mark.parametrize("mode", ["train", "predict"])
+def test_the_floor_multiplies_exactly_as_much_as_the_mlps_do(mode):
+    shape = InputShape(5, (TableShape("a", 9), TableShape("b", 4)))
+    config = load_config(overrides={"kernels": "reference", "model.interaction": "cat"})
+    world = World(torch.device("cpu"))
+    batch = Samples(shape, world.device, 0).draw(7)
+    floor = Floor(Replica(DLRM.unallocated(shape, config), world), {mode: torch.float32})
+    work = floor.work(mode, batch)
+    with FlopCounterMode(display=False) as floor_count:
+        work.run(work.batch)
+    with FlopCounterMode(display=False) as model_count:
+        logits = DLRM(shape, config)(batch.dense, batch.ids)
+        if mode == "train":
+            logits.sum().backward()
+    assert floor_count.get_total_flops() == model_count.get_total_flops() > 0
