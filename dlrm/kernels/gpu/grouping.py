@@ -1,3 +1,4 @@
+# mypy: allow-untyped-defs, allow-incomplete-defs
 """Groups bags by row with a stable sort, in shapes that the number of ids alone decides."""
 
 import torch

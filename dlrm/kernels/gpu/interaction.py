@@ -1,8 +1,11 @@
+# mypy: allow-untyped-defs, allow-incomplete-defs
 """The dot interaction as small matrix products, one sample to a warp.
 
 A sample's vectors are the bottom output and then its bags. They are cut into tiles both ways, so
 any number of tables and any dimension fit. Tiles are [samples, vectors, columns].
 """
+
+import math
 
 import torch
 import triton
@@ -12,7 +15,8 @@ from torch import Tensor
 from dlrm.kernels.gpu.launch import INTERPRETED, by_lines, launch, span, store_rounded
 from dlrm.kernels.gpu.padding import narrowed, padded_width
 
-_SAMPLES = 4
+_SAMPLES = 16 if INTERPRETED else 1
+"""Samples per program. Several would share banks on a GPU, but the interpreter pays by program."""
 
 
 def interact(bottom: Tensor, bags: Tensor, itself: bool) -> Tensor:
@@ -38,12 +42,20 @@ def interact_backward(
 
 def _tiling(bags: Tensor, itself: bool) -> tuple[tuple[int, int], dict[str, int]]:
     samples, tables, dim = bags.shape
-    # `tl.dot` takes nothing under 16. fp32 tiles stay there: they are multiplied in registers.
-    widest = 16 if bags.dtype == torch.float32 else 32
-    vectors, columns = (widest if size > 16 else 16 for size in (tables + 1, dim))
+    # `tl.dot` takes nothing under 16, and fp32 tiles stay there: they are multiplied in registers.
+    vectors = columns = 16
+    if bags.dtype != torch.float32:
+        vectors = 32 if tables >= 16 else 16
+        # Only whole tiles are sure to load 16 bytes at a time, with few registers for addresses.
+        columns = max(math.gcd(dim, 64), 16)
     grid = triton.cdiv(samples, _SAMPLES), triton.cdiv(tables + 1, vectors)
     shape = {"TABLES": tables, "DIM": dim, "ITSELF": int(itself)}
-    return grid, shape | {"SAMPLES": _SAMPLES, "VECTORS": vectors, "COLUMNS": columns}
+    return grid, shape | {
+        "SAMPLES": _SAMPLES,
+        "VECTORS": vectors,
+        "COLUMNS": columns,
+        "num_warps": 1,
+    }
 
 
 @triton.jit
@@ -53,6 +65,12 @@ def _cells(bottom, bags, sample, samples, vector, column, TABLES: tl.constexpr, 
         vector == 0, bottom + sample * DIM, bags + (sample * TABLES + vector - 1) * DIM
     )
     return first + column, (sample < samples) & (vector <= TABLES) & (column < DIM)
+
+
+@triton.jit
+def _vectors(bottom, bags, sample, samples, vector, column, TABLES, DIM):
+    cells, inside = _cells(bottom, bags, sample, samples, vector, column, TABLES, DIM)
+    return tl.load(cells, inside, 0.0)
 
 
 @triton.jit
@@ -79,25 +97,23 @@ def _interact(
     sample = span(tl.program_id(0), SAMPLES)[:, None, None]
     line, present = out + sample * PADDED, sample < samples
     within, columns = tl.arange(0, VECTORS), tl.arange(0, COLUMNS)[None, None, :]
-    mine = (tl.program_id(1) * VECTORS + within)[None, :, None]
+    first_mine = tl.program_id(1) * VECTORS if TABLES >= VECTORS else 0
+    mine = (first_mine + within)[None, :, None]
 
-    first_other = tl.program_id(1) * VECTORS
-    while first_other >= 0:
-        others = first_other + within
-        products = tl.full((SAMPLES, VECTORS, VECTORS), 0, tl.float32)
-        for first in range(0, DIM, COLUMNS):
-            column = first + columns
-            cells, inside = _cells(bottom, bags, sample, samples, mine, column, TABLES, DIM)
-            left = tl.load(cells, inside, 0.0)
-            right = left
-            if TABLES >= VECTORS:
-                other = others[None, :, None]
-                cells, inside = _cells(bottom, bags, sample, samples, other, column, TABLES, DIM)
-                right = tl.load(cells, inside, 0.0)
-            products = _add_product(products, left, tl.permute(right, (0, 2, 1)))
-        pair, paired = _pair(mine, others[None, None, :], TABLES, DIM, ITSELF)
-        store_rounded(line + pair, products, present & paired)
-        first_other -= VECTORS
+    for first_other in range(0, TABLES + 1, VECTORS):
+        if first_other <= first_mine:
+            others = first_other + within
+            products = tl.full((SAMPLES, VECTORS, VECTORS), 0, tl.float32)
+            for first in range(0, DIM, COLUMNS):
+                column = first + columns
+                left = _vectors(bottom, bags, sample, samples, mine, column, TABLES, DIM)
+                right = left
+                if TABLES >= VECTORS:
+                    other = others[None, :, None]
+                    right = _vectors(bottom, bags, sample, samples, other, column, TABLES, DIM)
+                products = _add_product(products, left, tl.permute(right, (0, 2, 1)))
+            pair, paired = _pair(mine, others[None, None, :], TABLES, DIM, ITSELF)
+            store_rounded(line + pair, products, present & paired)
 
     if tl.program_id(1) == 0:
         for first in range(0, DIM, 128):
@@ -130,7 +146,8 @@ def _interact_backward(
     sample = span(tl.program_id(0), SAMPLES)[:, None, None]
     line, present = grad + sample * STRIDE, sample < samples
     within, columns = tl.arange(0, VECTORS), tl.arange(0, COLUMNS)[None, None, :]
-    mine = (tl.program_id(1) * VECTORS + within)[None, :, None]
+    first_mine = tl.program_id(1) * VECTORS if TABLES >= VECTORS else 0
+    mine = (first_mine + within)[None, :, None]
     if TABLES < VECTORS:  # The only tile, so it is gathered once for all columns.
         pairs = _pair_gradients(line, present, mine, within[None, None, :], TABLES, DIM, ITSELF)
 
@@ -143,8 +160,8 @@ def _interact_backward(
                 across = others[None, None, :]
                 pairs = _pair_gradients(line, present, mine, across, TABLES, DIM, ITSELF)
             other = others[None, :, None]
-            cells, inside = _cells(bottom, bags, sample, samples, other, column, TABLES, DIM)
-            total = _add_product(total, pairs, tl.load(cells, inside, 0.0))
+            vectors = _vectors(bottom, bags, sample, samples, other, column, TABLES, DIM)
+            total = _add_product(total, pairs, vectors)
         # The bottom output also passed straight through.
         through = tl.load(line + column, present & (column < DIM), 0.0).to(tl.float32)
         total += tl.where(mine == 0, through, 0.0)

@@ -1,3 +1,4 @@
+# mypy: allow-untyped-defs, allow-incomplete-defs
 """How work is cut into programs, and how they are started.
 
 Loops over a bound that is known only at run time are `while` loops throughout the kernels, because
@@ -18,13 +19,13 @@ TILE = 1024
 """Values per program: with four warps, each thread has 16 bytes of bf16."""
 
 
-def launch(kernel: Any, grid: tuple[int, ...], first: Tensor, *rest: Any, **options: Any) -> None:
+def launch(kernel: Any, grid: tuple[int, ...], /, *arguments: Any, **options: Any) -> None:
     """Runs `kernel` on the current stream of its first argument's device."""
-    if first.is_cpu and not INTERPRETED:
+    if arguments[0].is_cpu and not INTERPRETED:
         raise DlrmError("kernels=triton needs a GPU: set kernels=auto, or TRITON_INTERPRET=1")
     if all(grid):
-        with torch.cuda.device_of(first):
-            kernel[grid](first, *rest, **options)
+        with torch.cuda.device_of(arguments[0]):
+            kernel[grid](*arguments, **options)
 
 
 def tile_shape(width: int, widest: int = TILE, size: int = TILE) -> tuple[int, int]:
@@ -39,13 +40,13 @@ def by_lines(matrix: Tensor) -> Tensor:
 
 
 @triton.jit
-def span(block: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
+def span(block, SIZE: tl.constexpr):
     """The 64-bit indices in block number `block`."""
     return block.to(tl.int64) * SIZE + tl.arange(0, SIZE)
 
 
 @triton.jit
-def store_rounded(pointers: tl.tensor, values: tl.tensor, mask: tl.tensor) -> None:
+def store_rounded(pointers, values, mask):
     """Stores `values`, rounded to nearest as a GPU does. The interpreter alone would truncate."""
     if INTERPRETED and pointers.dtype.element_ty == tl.bfloat16:
         bits = values.to(tl.float32).to(tl.uint32, bitcast=True)

@@ -1,3 +1,4 @@
+# mypy: allow-untyped-defs, allow-incomplete-defs
 """Fully connected layers: cuBLAS for the products, and Triton for the passes between them."""
 
 import torch

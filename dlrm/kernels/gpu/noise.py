@@ -1,3 +1,4 @@
+# mypy: allow-untyped-defs, allow-incomplete-defs
 """The keyed random bits of the reference, and dropout."""
 
 import torch

@@ -1,3 +1,4 @@
+# mypy: allow-untyped-defs, allow-incomplete-defs
 """Matrices whose lines are padded with zeros to 16 bytes, which cuBLAS's fastest kernels need."""
 
 import weakref

@@ -1,3 +1,4 @@
+# mypy: allow-untyped-defs, allow-incomplete-defs
 """Sums of runs of a matrix's lines: a bag's rows going forward, and a row's bags going back."""
 
 import triton
@@ -8,17 +9,7 @@ _IN_FLIGHT = tl.constexpr(4)
 
 
 @triton.jit
-def sum_runs(
-    matrix: tl.tensor,
-    scales: tl.tensor,
-    index: tl.tensor,
-    first_line: tl.tensor,
-    lines: tl.tensor,
-    start: tl.tensor,
-    stop: tl.tensor,
-    column: tl.tensor,
-    DIM: tl.constexpr,
-) -> tl.tensor:
+def sum_runs(matrix, scales, index, first_line, lines, start, stop, column, DIM: tl.constexpr):
     """For each run, the fp32 sum of lines `index[start:stop]`, as [runs, columns].
 
     `matrix` holds `lines` lines from `first_line` on, and other lines count as zero. Without an

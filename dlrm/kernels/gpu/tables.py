@@ -1,3 +1,4 @@
+# mypy: allow-untyped-defs, allow-incomplete-defs
 """From ids to rows, and from rows to bags."""
 
 import torch

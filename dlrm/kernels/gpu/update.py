@@ -1,3 +1,4 @@
+# mypy: allow-untyped-defs, allow-incomplete-defs
 """Sums each touched row's gradient in a fixed order, and applies the optimizers.
 
 A popular row is in thousands of bags, which one program would take far too long to add up. So the
@@ -47,8 +48,10 @@ def _for_groups(kernel: Any, gradient: RowGradient, *arguments: Any) -> None:
     carries = values.new_empty((cuts, dim), dtype=torch.float32)
     # Row-wise Adagrad needs a whole row in one program, so wide rows get more warps.
     lines, columns = tile_shape(dim, widest=tl.TRITON_MAX_TENSOR_NUMEL)
-    tiling = {"DIM": dim, "LINES": lines, "COLUMNS": columns}
-    tiling["num_warps"] = min(4 * lines * columns // TILE, 16)
+    warps = min(4 * lines * columns // TILE, 16)
+    # Without a stated limit, ptxas would rather spill than go just past a round number.
+    tiling = {"num_warps": warps, "maxnreg": min(2048 // warps, 255)}
+    tiling |= {"DIM": dim, "LINES": lines, "COLUMNS": columns}
     source = carries, groups.starts.contiguous(), groups.bags.contiguous(), groups.count
     source_and_values = *source, values, gradient.first_bag, len(values), cuts
     if cuts > 1:
