@@ -1,6 +1,30 @@
 """Settings for reading and encoding a log."""
 
+import codecs
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, PositiveInt, field_validator, model_validator
+
 from dlrm.config.section import Section
+
+Transform = Literal["log", "standard", "criteo", "none"]
+TimeTable = Literal["bucket", "hour", "weekday", "day"]
+TableRows = Annotated[int, Field(ge=1, lt=2**31 - 2)]
+Buckets = Annotated[int, Field(ge=0, le=4096)]
+
+FEATURE_ROLES = ("categorical", "numeric", "lists", "timestamps")
+ROLES = (*FEATURE_ROLES, "ignore")
+
+
+class ColumnConfig(Section):
+    """One column's exceptions to the `data` keys of the same names."""
+
+    min_count: PositiveInt | None = None
+    max_ids: TableRows | None = None
+    hash_rows: TableRows | Literal[0] | None = None
+    """0 gives the column a vocabulary where the others are hashed."""
+    numeric_transform: Transform | None = None
+    numeric_buckets: Buckets | None = None
 
 
 class DataConfig(Section):
@@ -8,13 +32,96 @@ class DataConfig(Section):
     """Files, folders or globs to train on, or one prepared store."""
     valid: list[str] = []
     """Files, folders or globs to validate on. Without them, training rows are held out."""
+    holdout: Literal["auto", "random", "tail"] = "auto"
+    """Which rows are held out. `auto` is `tail` where a timestamp column is in order."""
+    valid_fraction: float = Field(default=0.1, gt=0, lt=1)
+    """The share of rows held out."""
+    negative_rate: float = Field(default=1.0, gt=0, le=1)
+    """The share of negative training rows kept. Probabilities are corrected for it."""
+
     label: str | None = None
     """The column to predict."""
+    positive: str | None = None
+    """The label's value for a click, where it is not 1, true or yes."""
+    weight: str | None = None
+    """The column that holds each row's weight."""
     categorical: list[str] = []
     """Columns that hold one id each."""
     numeric: list[str] = []
     """Columns that hold numbers."""
     lists: list[str] = []
     """Columns that hold any number of ids each."""
+    timestamps: list[str] = []
+    """Columns that hold ISO 8601 dates and times, or Unix times."""
     ignore: list[str] = []
     """Columns to leave out."""
+
+    columns: list[str] = []
+    """The columns' names, in order, for text files without a header."""
+    delimiter: str | None = None
+    """What separates a text file's fields. By default it is found among , tab ; and |."""
+    list_separator: str = Field(default="|", min_length=1)
+    """What joins a list's ids in text."""
+    decimal: Literal[".", ","] = "."
+    """The decimal mark in delimited text."""
+    time_format: str | None = None
+    """A `strptime` format, such as `%d/%m/%Y`, for times that are not ISO 8601."""
+    hex_ids: bool = False
+    """Read ids that are stored as 32-bit integers as Criteo's text has them: 8 hex digits."""
+    encoding: str = "utf-8"
+    """The text files' encoding."""
+    skip_bad_rows: bool = False
+    """Skip and count the rows that cannot be read, instead of stopping at the first."""
+
+    min_count: PositiveInt = 5
+    """Ids seen fewer times than this share the row for unknown ids."""
+    max_ids: TableRows | None = None
+    """The most ids in a vocabulary. The most frequent are kept."""
+    hash_rows: TableRows | None = None
+    """Hash each id column into this many rows, instead of building its vocabulary."""
+    numeric_transform: Literal["auto"] | Transform = "auto"
+    """How numbers become dense values. `auto` is `criteo` for Criteo's columns, else `log`."""
+    numeric_buckets: Buckets = 64
+    """Each numeric column also indexes a table of about this many quantiles. 0 is no table."""
+    timestamp_tables: list[TimeTable] = ["bucket", "hour", "weekday", "day"]
+    """The tables that each timestamp indexes, beside being a dense value."""
+    overrides: dict[str, ColumnConfig] = {}
+    """Exceptions by column, as in `{userId: {min_count: 1}, url: {hash_rows: 100000}}`."""
+
+    @field_validator("delimiter")
+    @classmethod
+    def _check_delimiter(cls, delimiter: str | None) -> str | None:
+        if delimiter in ("tab", r"\t"):
+            return "\t"
+        if delimiter is not None and (len(delimiter.encode()) != 1 or delimiter in '"\r\n\0'):
+            raise ValueError("must be `tab`, or one ASCII character other than a quote")
+        return delimiter
+
+    @field_validator("encoding")
+    @classmethod
+    def _check_encoding(cls, encoding: str) -> str:
+        try:
+            "".encode(encoding)
+        except LookupError:
+            raise ValueError("must name a text encoding, such as cp1252 or utf-16") from None
+        return codecs.lookup(encoding).name
+
+    @model_validator(mode="after")
+    def _check_keys_act(self) -> Self:
+        if self.valid and self.changed("holdout", "valid_fraction"):
+            raise ValueError("holdout and valid_fraction have no effect beside data.valid")
+        return self
+
+    def changed(self, *keys: str) -> list[str]:
+        """Those of `keys` that are not at their defaults."""
+        return [key for key in keys if getattr(self, key) != DataConfig.model_fields[key].default]
+
+    def features(self) -> list[str]:
+        """The columns that are named as the model's inputs."""
+        return [name for role in FEATURE_ROLES for name in getattr(self, role)]
+
+    def for_column(self, name: str) -> "DataConfig":
+        """These settings with the column's overrides applied."""
+        if name not in self.overrides:
+            return self
+        return self.model_copy(update=self.overrides[name].model_dump(exclude_none=True))

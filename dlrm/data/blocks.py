@@ -1,0 +1,102 @@
+"""What every reader yields: blocks of raw rows that know where they came from."""
+
+import difflib
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Protocol
+
+import numpy as np
+import pyarrow as pa
+
+from dlrm.errors import DlrmError
+
+MAX_COLUMNS = 4096
+MAX_ROW_BYTES = 16 << 20
+# TorchRec's names for Criteo's columns, which many copies of the data carry.
+_CRITEO_ALIASES = {f"int_{n}": f"i{n + 1}" for n in range(13)} | {
+    f"cat_{n}": f"c{n + 1}" for n in range(26)
+}
+
+
+@dataclass
+class Dropped:
+    """The lines of input that became no row."""
+
+    blank: int = 0
+    bad: int = 0
+    first_problem: str = ""
+
+    def add(self, other: "Dropped") -> None:
+        self.blank += other.blank
+        self.bad += other.bad
+        self.first_problem = self.first_problem or other.first_problem
+
+    def notes(self) -> list[str]:
+        notes = [f"blank rows passed over: {self.blank:,}"] if self.blank else []
+        if self.bad:
+            notes.append(f"bad rows skipped: {self.bad:,}, such as {self.first_problem}")
+        return notes
+
+
+@dataclass(frozen=True)
+class Block:
+    table: pa.Table
+    where: Callable[[int], str]
+    """Names a row for a message, as in `log.csv, line 7`."""
+    dropped: Dropped = field(default_factory=Dropped)
+    decimal: str = "."
+
+    def without(self, unwanted: np.ndarray) -> "Block":
+        """The block less the rows that the mask marks."""
+        rows = np.flatnonzero(~unwanted)
+        return replace(self, table=self.table.take(rows), where=lambda row: self.where(rows[row]))
+
+
+class Source(Protocol):
+    """One file or frame."""
+
+    name: str
+    columns: list[str]
+
+    def blocks(self, columns: Sequence[str]) -> Iterator[Callable[[], Block]]:
+        """The rows in order, with at least these columns. Any thread may make each block."""
+
+
+def fold(name: str) -> str:
+    """What the spellings of a column's name have in common."""
+    name = name.strip().casefold()
+    return _CRITEO_ALIASES.get(name, name)
+
+
+def brief(names: Sequence[str], most: int = 12) -> str:
+    """A list of names that stays short."""
+    shown = ", ".join(name if len(name) <= 60 else name[:57] + "..." for name in names[:most])
+    return shown if len(names) <= most else f"{shown} and {len(names) - most:,} more"
+
+
+def check_width(source: str, width: int) -> None:
+    if width > MAX_COLUMNS:
+        raise DlrmError(f"{source} has {width:,} columns; the limit is {MAX_COLUMNS:,}")
+
+
+def match_columns(source: str, columns: Sequence[str], wanted: Sequence[str]) -> dict[str, str]:
+    """Each wanted name's spelling among `columns`: itself, or else itself in another case."""
+    counts, alike = Counter(columns), defaultdict(list)
+    for column in columns:
+        alike[fold(column)].append(column)
+    exact = counts.keys() & wanted
+    found = {
+        name: [name] * counts[name] or [other for other in alike[fold(name)] if other not in exact]
+        for name in wanted
+    }
+    if absent := [name for name in found if not found[name]]:
+        near = difflib.get_close_matches(absent[0], [c for c in columns if c not in exact], n=1)
+        hint = f" (is it {near[0]!r}?)" if near else ""
+        raise DlrmError(
+            f"{source} has no column {brief([repr(name) for name in absent])}{hint}. Its columns "
+            f"are {brief(columns, 50)}. For a file without a header, name them in data.columns"
+        )
+    if twice := [name for name in found if len(found[name]) > 1]:
+        raise DlrmError(f"{source} has more than one column named {twice[0]!r}: rename one")
+    return {name: spellings[0] for name, spellings in found.items()}

@@ -1,0 +1,97 @@
+"""Reads CSV and its kin. Every field stays text, so that `007` is not `7`."""
+
+import functools
+import itertools
+import re
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from pyarrow import csv
+
+from dlrm.config import DataConfig
+from dlrm.data.blocks import Block, Dropped
+from dlrm.data.layout import find_layout
+from dlrm.data.text import QUOTED, Chunk, read_chunks, row_pattern
+from dlrm.errors import DlrmError
+
+
+class DelimitedFile:
+    def __init__(self, path: Path, settings: DataConfig, expected: Sequence[str]) -> None:
+        self.path, self.name, self.settings = path, str(path), settings
+        self.delimiter, self.columns, self.start = find_layout(path, settings, expected)
+        self._as_text = csv.ConvertOptions(
+            column_types=dict.fromkeys(self.columns, pa.string()), check_utf8=False
+        )
+
+    def blocks(self, columns: Sequence[str]) -> Iterator[Callable[[], Block]]:
+        for chunk in read_chunks(
+            self.path, self.settings.encoding, self.delimiter, self.start, len(self.columns)
+        ):
+            yield functools.partial(self._parse, chunk)
+
+    def _parse(self, chunk: Chunk) -> Block:
+        if not chunk.data.isascii():
+            chunk.check_text()
+        ragged: list[csv.InvalidRow] = []
+
+        def set_aside(row: csv.InvalidRow) -> str:
+            ragged.append(row)
+            return "skip"
+
+        data = self._without_padded_quotes(chunk.data)
+        table = csv.read_csv(
+            pa.BufferReader(data),
+            csv.ReadOptions(column_names=self.columns, use_threads=False, block_size=len(data) + 1),
+            csv.ParseOptions(
+                delimiter=self.delimiter,
+                newlines_in_values=True,
+                ignore_empty_lines=False,
+                invalid_row_handler=set_aside,
+            ),
+            self._as_text,
+        )
+
+        def where(row: int) -> str:
+            records = np.delete(np.arange(len(table) + len(ragged)), [r.number - 1 for r in ragged])
+            return self._locate(chunk, records[row])
+
+        block = Block(table, where, self._judge(chunk, ragged), self.settings.decimal)
+        blank = _blank_rows(table)
+        block.dropped.blank += int(blank.sum())
+        return block.without(blank) if blank.any() else block
+
+    def _judge(self, chunk: Chunk, ragged: list[csv.InvalidRow]) -> Dropped:
+        bad = [row for row in ragged if row.text.strip(self.delimiter + ' \t"')]
+        if not bad:
+            return Dropped(blank=len(ragged))
+        problem = (
+            f"{self._locate(chunk, bad[0].number - 1)}: expected {len(self.columns)} fields, "
+            f"found {bad[0].actual_columns} in {bad[0].text[:80]!r}"
+        )
+        if not self.settings.skip_bad_rows:
+            raise DlrmError(f"{problem}. Fix the row, or set data.skip_bad_rows=true")
+        return Dropped(len(ragged) - len(bad), len(bad), problem)
+
+    def _locate(self, chunk: Chunk, record: int) -> str:
+        records = re.finditer(row_pattern(self.delimiter), chunk.data + b"\n")
+        return chunk.where(next(itertools.islice(records, record, None)).start())
+
+    def _without_padded_quotes(self, data: bytes) -> bytes:
+        """Arrow takes a quote after a space for text, so `a, "b"` becomes `a,"b"`."""
+        if self.delimiter == " " or b'"' not in data or b' "' not in data:
+            return data
+        field_start = rb"(?<![^%s\r\n])" % re.escape(self.delimiter.encode())
+        return re.sub(rb"%s *+(%s)" % (field_start, QUOTED), rb"\1", data)
+
+
+def _blank_rows(table: pa.Table) -> np.ndarray:
+    """In a file of one column, an empty line is a missing value and not a blank row."""
+    blank = np.full(len(table), table.num_columns > 1)
+    for column in table.itercolumns():
+        if not blank.any():
+            break
+        blank &= pc.binary_length(pc.ascii_trim_whitespace(column)).to_numpy() == 0
+    return blank

@@ -1,0 +1,143 @@
+"""Finds a delimited file's separator, its header and its first row."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from dlrm.config import DataConfig
+from dlrm.data.blocks import MAX_COLUMNS, check_width, fold
+from dlrm.data.text import QUOTED, read_chunks, row_pattern
+from dlrm.errors import DlrmError
+
+CRITEO_NUMERIC = [f"I{n}" for n in range(1, 14)]
+CRITEO_CATEGORICAL = [f"C{n}" for n in range(1, 27)]
+CRITEO_COLUMNS = ["label", *CRITEO_NUMERIC, *CRITEO_CATEGORICAL]
+
+_DELIMITERS = "\t;,|"
+_LINES_SEEN, _BYTES_SEEN = 64, 1 << 17
+
+
+class Layout(NamedTuple):
+    delimiter: str
+    columns: list[str]
+    start: int
+    """How many bytes come before the first row."""
+
+
+class _Line(NamedTuple):
+    start: int
+    stop: int
+    fields: list[str]
+
+    @property
+    def is_comment(self) -> bool:
+        return self.fields[0].startswith("#")
+
+
+@dataclass
+class _Reading:
+    """The file's first lines that are not blank, split at one delimiter."""
+
+    delimiter: str
+    lines: list[_Line]
+
+    def __post_init__(self) -> None:
+        widths = Counter(len(line.fields) for line in reversed(self.lines))
+        self.width, self.agreeing = widths.most_common(1)[0] if widths else (0, 0)
+        self.rows = [line for line in self.lines if len(line.fields) == self.width]
+
+    def merit(self) -> tuple[bool, float, int]:
+        return self.width > 1, self.agreeing / max(len(self.lines), 1), self.width
+
+    def under(self, header: _Line) -> Layout:
+        names = [header.fields[0].removeprefix("# "), *header.fields[1:]]
+        named = [name or f"Unnamed: {n}" for n, name in enumerate(names)]
+        return Layout(self.delimiter, named, header.stop)
+
+    def headerless(self, names: list[str]) -> Layout:
+        """Titles and comments are passed over, but a ragged first row is left to be reported."""
+        rows = (
+            line.start
+            for line in self.lines
+            if not line.is_comment and sum(map(bool, line.fields)) >= min(2, len(names))
+        )
+        return Layout(self.delimiter, names, next(rows, 0) if len(names) > 1 else 0)
+
+
+def find_layout(path: Path, settings: DataConfig, expected: Sequence[str]) -> Layout:
+    """The header is the line that names the most `expected` columns, or else there is none."""
+    with closing(read_chunks(path, settings.encoding)) as chunks:
+        head = next(chunks, None)
+    if head is None or not head.data.strip():
+        raise DlrmError(f"{path} is empty")
+    head.check_text()
+    if b"\0" in head.data[:_BYTES_SEEN]:
+        raise DlrmError(f"{path} is not UTF-8 text. If it is UTF-16, set data.encoding=utf-16")
+    readings = [_read(head.data, mark) for mark in settings.delimiter or _DELIMITERS]
+    likeliest = max(readings, key=_Reading.merit)
+    if not likeliest.lines:
+        raise DlrmError(f"{path} has no row that can be read. Is a quote left open?")
+    check_width(str(path), likeliest.width)
+    if layout := _find_header(readings, settings.columns, expected):
+        check_width(str(path), len(layout.columns))
+        return layout
+    if settings.columns:
+        unlabelled = [name for name in settings.columns if fold(name) != fold(settings.label or "")]
+        for names in settings.columns, unlabelled:
+            if fitting := [reading for reading in readings if reading.width == len(names)]:
+                return max(fitting, key=_Reading.merit).headerless(names)
+        raise DlrmError(
+            f"{path} has {likeliest.width} fields a row, but data.columns names "
+            f"{len(settings.columns)}"
+        )
+    if _is_criteo(likeliest.rows[0].fields):
+        return likeliest.headerless(CRITEO_COLUMNS[-likeliest.width :])
+    return likeliest.under(likeliest.rows[0])
+
+
+def _read(data: bytes, delimiter: str) -> _Reading:
+    row = re.compile(row_pattern(delimiter))
+    mark = re.escape(delimiter.encode())
+    field = re.compile(rb"%s(?: *+(%s))?([^%s]*+)" % (mark, QUOTED, mark))
+    lines: list[_Line] = []
+    start, data = 0, data + b"\n"
+    while len(lines) < _LINES_SEEN and (start < _BYTES_SEEN or len(lines) < 3):
+        if not (match := row.match(data, start)):
+            break
+        fields = []
+        for found in field.finditer(delimiter.encode() + match[0].rstrip(b"\r\n")):
+            quoted = (found[1] or b"")[1:-1].replace(b'""', b'"')
+            fields.append((quoted + found[2]).decode().strip())
+            if len(fields) > 16 * MAX_COLUMNS:
+                break
+        if any(fields):
+            lines.append(_Line(start, match.end(), fields))
+        start = match.end()
+    return _Reading(delimiter, lines)
+
+
+def _find_header(
+    readings: list[_Reading], stated: list[str], expected: Sequence[str]
+) -> Layout | None:
+    names = {fold(name) for name in [*stated, *expected]}
+
+    def merit(candidate: tuple[_Reading, _Line]) -> tuple[int, bool, bool]:
+        reading, line = candidate
+        named = len(names & {fold(field.removeprefix("# ")) for field in line.fields})
+        return named, len(line.fields) == reading.width > 1, not line.is_comment
+
+    by_merit = sorted(readings, key=_Reading.merit, reverse=True)
+    reading, line = max(((r, line) for r in by_merit for line in r.lines), key=merit)
+    # Where there may be no header, one value that happens to spell a name does not make one.
+    return reading.under(line) if merit((reading, line))[0] > len(stated) // 2 else None
+
+
+def _is_criteo(fields: list[str]) -> bool:
+    counts = fields[: -len(CRITEO_CATEGORICAL)]
+    return len(CRITEO_COLUMNS) - len(fields) in (0, 1) and all(
+        re.fullmatch(r"(-?\d+(\.0)?)?", count) for count in counts
+    )

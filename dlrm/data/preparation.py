@@ -1,0 +1,242 @@
+"""From raw files to a store: find the roles, parse each file, fit the encoder, encode."""
+
+import fcntl
+import functools
+import shutil
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from dlrm.config import Config, DataConfig, InputsConfig
+from dlrm.data.blocks import Dropped, Source
+from dlrm.data.encoder import Encoder
+from dlrm.data.fitting import fit_encoder
+from dlrm.data.layout import CRITEO_COLUMNS
+from dlrm.data.manifest import opening, read_manifest, write_manifest
+from dlrm.data.parsing import id_tables
+from dlrm.data.parts import Coded, DoubtError, Part, file_identity, make_part, signature
+from dlrm.data.roles import Roles, find_roles, stated_columns
+from dlrm.data.rows import Rows
+from dlrm.data.settings import for_retraining, refuse_contradictions
+from dlrm.data.sources import find_files, open_file
+from dlrm.data.split import Sorted, Split
+from dlrm.data.store import LOCK, MANIFEST, Store, is_store, writing_rows
+from dlrm.data.threads import map_ahead
+from dlrm.errors import DlrmError
+
+_MOST_NOTES = 20
+
+
+def prepare(config: Config, out: Path, base: Encoder | None = None) -> Store:
+    """The store for `config.data`, written into `out` unless it is already there.
+
+    With `base`, its features stay as they are and new ids get rows after the known ones.
+    """
+    if not config.data.train:
+        raise DlrmError("name the rows to train on with --train (data.train)")
+    if any(map(is_store, config.data.train + config.data.valid)):
+        return _open_given(config, base)
+    files = find_files(config.data.train), find_files(config.data.valid)
+    identities = [[file_identity(path) for path in paths] for paths in files]
+    facts = [
+        identities,
+        config.inputs.table_rows,
+        config.inputs.dense,
+        base and base.digest().hex(),
+    ]
+
+    def sign(settings: DataConfig) -> str:
+        seeded = not settings.valid or settings.negative_rate < 1
+        keys = settings.model_dump(mode="json", exclude={"train", "valid"})
+        return signature(facts, keys, seeded and config.seed)
+
+    if store := _reusable(out, sign(config.data)):
+        return store
+    with _claimed(out):
+        encoder, content = _Preparation(config, base, *files).write(out)
+        # The run's saved config states the roles that were guessed, and means this same store.
+        resolved = config.data.model_copy(update=encoder.roles())
+        labelled = resolved.model_copy(update={"label": encoder.label})
+        signatures = [sign(settings) for settings in (config.data, resolved, labelled)]
+        write_manifest(out / MANIFEST, content | {"signatures": signatures})
+        shutil.rmtree(out / "parts")
+    return Store.open(out)
+
+
+def _open_given(config: Config, base: Encoder | None) -> Store:
+    data = config.data
+    if len(data.train) > 1 or data.valid:
+        raise DlrmError(
+            "a store holds its own training and validation rows, so it must be the only input: "
+            "give it alone as --train, or prepare all the files together"
+        )
+    store = Store.open(data.train[0])
+    refuse_contradictions(store.encoder.settings, data, ["train"], f"the store {store.path}")
+    tables, rows = store.encoder.tables, config.inputs.table_rows
+    if rows is not None and rows != [table.rows for table in tables]:
+        raise DlrmError(f"{store.path} was not prepared with these inputs.table_rows")
+    _check_dense(config.inputs, store.encoder.settings)
+    if base and not store.encoder.extends(base):
+        raise DlrmError(
+            f"{store.path} was not prepared from the run in training.init_from, so its rows "
+            "mean other ids: train on the raw files, or prepare them with that setting"
+        )
+    return store
+
+
+def _reusable(out: Path, wanted: str) -> Store | None:
+    if not (out / MANIFEST).is_file():
+        return None
+    with opening(out, "store"):
+        signatures = read_manifest(out / MANIFEST)["signatures"]
+    return Store.open(out) if wanted in signatures else None
+
+
+@contextmanager
+def _claimed(out: Path) -> Iterator[None]:
+    if out.exists() and not is_store(out) and (not out.is_dir() or any(out.iterdir())):
+        raise DlrmError(f"{out} exists and is not a store: choose a new or empty folder")
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+        with (out / LOCK).open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            yield
+    except BlockingIOError:
+        raise DlrmError(f"another job is preparing {out}: wait, or use another folder") from None
+    except OSError as error:
+        raise DlrmError(f"cannot write the store {out}: {error}") from None
+
+
+def _check_dense(inputs: InputsConfig, settings: DataConfig) -> None:
+    found = len(settings.numeric) + len(settings.timestamps)
+    if inputs.dense not in (None, found):
+        raise DlrmError(
+            f"inputs.dense is {inputs.dense}, but the data has {found} numeric or time columns"
+        )
+
+
+class _Preparation:
+    def __init__(
+        self, config: Config, base: Encoder | None, train: list[Path], valid: list[Path]
+    ) -> None:
+        self.config, self.base, self.files = config, base, (train, valid)
+        self.settings = for_retraining(base.settings, config.data) if base else config.data
+        if config.inputs.table_rows is not None and not base:
+            ids = ("min_count", "max_ids", "hash_rows", "overrides", "timestamp_tables")
+            stated = self.settings.changed(*ids, "numeric_buckets")
+            if idle := [key for key in stated if getattr(self.settings, key)]:
+                raise DlrmError(f"data.{idle[0]} has no effect beside inputs.table_rows")
+            plain = {"numeric_buckets": 0, "timestamp_tables": []}
+            self.settings = self.settings.model_copy(update=plain)
+
+    def write(self, out: Path) -> tuple[Encoder, dict[str, Any]]:
+        """Writes all but the manifest. An older store there stays whole until the last step."""
+        expected = stated_columns(self.settings) if self.settings.label else CRITEO_COLUMNS
+        sources = [open_file(path, self.settings, expected) for path in self.files[0]]
+        try:
+            roles, hashed, parts = self._parse(sources, out / "parts", whole=False)
+        except DoubtError:
+            roles, hashed, parts = self._parse(sources, out / "parts", whole=True)
+        settings = roles.settings
+        valid_parts = [
+            make_part(source, settings, hashed, set(), out / "parts")
+            for source in (open_file(p, settings, stated_columns(settings)) for p in self.files[1])
+        ]
+        if valid_parts and not any(part.rows for part in valid_parts):
+            raise DlrmError(f"{', '.join(settings.valid)} has no rows to validate on")
+        split = Split(settings, self.config.seed, parts)
+        encoder, fitting_notes = fit_encoder(roles, hashed, split, self.base)
+        dropped = Dropped()
+        for part in parts + valid_parts:
+            dropped.add(part.dropped)
+        notes = roles.notes + fitting_notes
+        if len(notes) > _MOST_NOTES:
+            notes[_MOST_NOTES:] = [f"and {len(notes) - _MOST_NOTES} more notes on columns"]
+        (out / MANIFEST).unlink(missing_ok=True)
+        for name in "encoder", "train", "valid":
+            shutil.rmtree(out / name, ignore_errors=True)
+        encoder.save(out / "encoder")
+        content = _write_rows(out, encoder, split, valid_parts)
+        digests = [content[name].pop("digest") for name in ("train", "valid")]
+        content["fingerprint"] = signature(digests, encoder.digest().hex())
+        return encoder, content | {"notes": notes + dropped.notes() + split.notes()}
+
+    def _parse(
+        self, sources: Sequence[Source], work: Path, whole: bool
+    ) -> tuple[Roles, dict[str, int], list[Part]]:
+        sized = self.config.inputs.table_rows is not None
+        if self.base:
+            roles = Roles(self.settings)
+        else:
+            roles = find_roles(self.settings, sources, hashed=sized, whole=whole)
+        _check_dense(self.config.inputs, roles.settings)
+        hashed = self._hash_sizes(roles.settings)
+        doubted = roles.guessed if roles.unverified else set()
+        parts = [make_part(source, roles.settings, hashed, doubted, work) for source in sources]
+        return roles, hashed, parts
+
+    def _hash_sizes(self, settings: DataConfig) -> dict[str, int]:
+        tables, stated = id_tables(settings), self.config.inputs.table_rows
+        if self.base:
+            if stated not in (None, [table.rows for table in self.base.tables]):
+                raise DlrmError("inputs.table_rows differs from the run in training.init_from")
+            return {each.name: each.rows for each in self.base.vocabularies.tables if each.hashed}
+        if stated is None:
+            sizes = {name: settings.for_column(column).hash_rows for name, column in tables.items()}
+            return {name: size for name, size in sizes.items() if size}
+        if len(stated) != len(tables):
+            raise DlrmError(
+                f"inputs.table_rows gives {len(stated)} sizes, but the data has {len(tables)} "
+                "id columns"
+            )
+        return dict(zip(tables, stated, strict=True))
+
+
+def _write_rows(
+    out: Path, encoder: Encoder, split: Split, valid_parts: Sequence[Part]
+) -> dict[str, Any]:
+    jobs = [(part, split.blocks(n)) for n, part in enumerate(split.parts)]
+    jobs += [(part, map(_all_valid, part.blocks())) for part in valid_parts]  # type: ignore[misc]
+    with writing_rows(out / "train") as train, writing_rows(out / "valid") as valid:
+        for part, blocks in jobs:
+            encode = functools.partial(_encode, encoder, _row_maps(encoder, part))
+            for train_rows, valid_rows in map_ahead(encode, blocks):
+                train.write(train_rows)
+                valid.write(valid_rows)
+        return {"train": train.finish(), "valid": valid.finish()}
+
+
+def _all_valid(coded: Coded) -> Sorted:
+    every = np.ones(len(coded.labels), bool)
+    return Sorted(coded, np.arange(len(every)), ~every, every)
+
+
+def _row_maps(encoder: Encoder, part: Part) -> dict[int, np.ndarray | None]:
+    """For each of the part's tables that was kept, the row of each id in its dictionary."""
+    lookup, place = encoder.vocabularies, {name: n for n, name in enumerate(part.tables)}
+    return {
+        place[name]: None if hashed else lookup.rows(part.entries(name).keys[None], n)[0]
+        for n, (name, _, hashed, _) in enumerate(lookup.tables)
+    }
+
+
+def _encode(
+    encoder: Encoder, row_maps: Mapping[int, np.ndarray | None], block: Sorted
+) -> tuple[Rows, Rows]:
+    coded, singles, bags = block.coded, [], []
+    tables = coded.by_table()
+    for n, row_of in row_maps.items():
+        lengths, codes = tables[n]
+        found = codes if row_of is None else row_of.take(codes)
+        if lengths is None:
+            singles.append(found)
+        else:
+            bags.append((lengths, found))
+    stacked = np.array(singles, np.int32).reshape(len(singles), len(coded.labels))
+    rows = encoder.assemble(coded.numbers, coded.seconds, stacked, bags)
+    weights = coded.weights if encoder.settings.weight else None
+    rows = rows._replace(labels=coded.labels, weights=weights)
+    return rows.take(np.flatnonzero(block.train)), rows.take(np.flatnonzero(block.valid))

@@ -1,0 +1,82 @@
+"""Batches from a store, in order or shuffled."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Generator
+from contextlib import closing
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from dlrm.data.rows import Rows
+from dlrm.data.threads import map_ahead
+
+if TYPE_CHECKING:
+    from dlrm.batch import Batch
+
+CHUNK_ROWS = 256
+WINDOW_CHUNKS = 512
+_SPAN_BYTES, _SPAN_BATCHES = 8 << 20, 256
+
+
+class Samples:
+    def __init__(self, rows: Rows, clicks: int) -> None:
+        self._rows = rows
+        self.click_rate = clicks / max(len(self), 1)
+
+    def __len__(self) -> int:
+        return len(self._rows.dense)
+
+    def batches(
+        self, batch_size: int, start: int = 0, shuffle: tuple[int, int] | None = None
+    ) -> Generator[Batch, None, None]:
+        """One pass, less its first `start` rows. `shuffle` is (seed, epoch), and fixes the order.
+
+        A thread gathers the next few megabytes while these are in use.
+        """
+        order = _Shuffle(len(self), *shuffle).rows if shuffle else np.arange
+        row_bytes = sum(a.nbytes for a in self._rows if a is not None) // max(len(self), 1)
+        span = batch_size * min(max(_SPAN_BYTES // (row_bytes * batch_size + 1), 1), _SPAN_BATCHES)
+
+        def gather(first: int) -> list[Batch]:
+            rows = self._rows.take(order(first, min(first + span, len(self))))
+            return [rows.batch(n, n + batch_size) for n in range(0, len(rows.dense), batch_size)]
+
+        with closing(map_ahead(gather, range(start, len(self), span), threads=1)) as spans:
+            for batches in spans:
+                yield from batches
+
+
+class _Shuffle:
+    """Deals chunks of consecutive rows into windows, and shuffles the rows of each window.
+
+    So the disk is read a chunk at a time, and still every window draws on the whole store.
+    """
+
+    def __init__(self, count: int, seed: int, epoch: int) -> None:
+        self._count, self._key = count, (seed, epoch)
+        chunks = self._generator(0).permutation(-(-count // CHUNK_ROWS)) * CHUNK_ROWS
+        # Windows of even size, since a small last one would be poorly mixed.
+        self._windows = np.array_split(chunks, max(-(-len(chunks) // WINDOW_CHUNKS), 1))
+        sizes = [np.minimum(count - window, CHUNK_ROWS).sum() for window in self._windows]
+        self._starts = np.cumsum([0, *sizes])
+        self._window = functools.lru_cache(1)(self._shuffled)
+
+    def rows(self, start: int, stop: int) -> np.ndarray:
+        """The rows at these positions of the epoch."""
+        first, last = np.searchsorted(self._starts, [start, stop - 1], side="right") - 1
+        pieces = [
+            self._window(n)[max(start - self._starts[n], 0) : stop - self._starts[n]]
+            for n in range(first, last + 1)
+        ]
+        return np.concatenate(pieces)
+
+    def _shuffled(self, window: int) -> np.ndarray:
+        rows = (self._windows[window][:, None] + np.arange(CHUNK_ROWS)).ravel()
+        rows = rows[rows < self._count]
+        self._generator(1 + window).shuffle(rows)
+        return rows
+
+    def _generator(self, stream: int) -> np.random.Generator:
+        return np.random.default_rng([*self._key, stream])
