@@ -20,7 +20,14 @@ from dlrm.config import DeviceKind, load_config
 
 ROOT = Path(__file__).resolve().parent.parent
 PEERS = ("pytorch", "pytorch-per-table", "torchrec")
+GROUPS = {"fastest": PEERS, "usual": PEERS[1:]}
 SYSTEMS = ("dlrm", *PEERS, "floor")
+NAMES = {
+    "fastest": "the fastest peer",
+    "usual": "the per-table peers",
+    "torchrec": "TorchRec",
+    "pytorch": "DDP",
+}
 
 Result = dict[str, dict[str, Any]]
 """One case's rows of `dlrm bench --json`, by system."""
@@ -54,14 +61,14 @@ class Case(NamedTuple):
 
 
 def ratio(result: Result, system: str) -> float:
-    """How many times faster we are than a system, or than the `fastest` peer."""
-    if system == "fastest":
-        system = min(result.keys() & PEERS, key=lambda peer: ratio(result, peer), default="")
+    """How many times faster we are than a system, or than the fastest of a group."""
+    if system in GROUPS:
+        system = min(result.keys() & GROUPS[system], key=lambda s: ratio(result, s), default="")
     return result[system]["ms_per_step"] / result["dlrm"]["ms_per_step"]
 
 
 def faster(bound: float, system: str = "fastest") -> Target:
-    name = {"fastest": "the fastest peer", "torchrec": "TorchRec", "pytorch": "DDP"}[system]
+    name = NAMES[system]
     return Target(f"{{}}x {name}", bound, True, lambda result, _: ratio(result, system))
 
 
@@ -100,12 +107,12 @@ def cases(
 
 def cpu_cases() -> Iterator[Case]:
     table, everyone = "One process", ",".join(SYSTEMS[1:])
-    tight = [near_floor(1.1)]
-    yield from cases(table, "train kaggle", {128: [faster(2)], 2048: tight}, against=everyone)
+    tight, twice = [near_floor(1.1)], [faster(2), faster(2, "usual")]
+    yield from cases(table, "train kaggle", {128: twice, 2048: tight}, against=everyone)
     yield from cases(table, "train terabyte", {2048: tight})
     yield from cases(table, "train mlperf-small", {2048: tight})
     yield from cases(table, "train bags", {2048: [near_floor(1.25)]})
-    scoring = {1: [faster(5)], 128: [faster(2)], 2048: tight}
+    scoring = {1: [faster(5), faster(5, "usual")], 128: twice, 2048: tight}
     yield from cases(table, "predict kaggle", scoring, against=everyone)
 
     table = "Optimizers and table types"
@@ -171,7 +178,7 @@ def run_together(chosen: list[Case]) -> Iterator[tuple[list[Case], list[str]]]:
 
 def line(case: Case, result: Result, earlier: dict[str, Result]) -> str:
     ours = result["dlrm"]
-    times = [f"{result[s]['ms_per_step']:.3g}" if s in result else "" for s in SYSTEMS]
+    times = [f"{result[s]['ms_per_step']:.4g}" if s in result else "" for s in SYSTEMS]
     cells = [
         case.name,
         *times,

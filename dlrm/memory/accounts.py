@@ -20,6 +20,7 @@ class Usage(_Record):
     buffers: int = 0
     activations_per_sample: int = 0
     buffers_per_sample: int = 0
+    """The activations' gradients, and what the kernels and the exchange need for each id."""
 
     @property
     def fixed_bytes(self) -> int:

@@ -85,8 +85,9 @@ def place(job: Footprint, batch_size: int, capacity: int | None) -> Footprint:
         return replicated
     if placement == "sharded":
         return sharded
-    fits = capacity is None or replicated.total("training", batch_size) <= capacity
-    return replicated if fits or not any(map(sharded.splits, job.shape.tables)) else sharded
+    if capacity is None or replicated.total("training", batch_size) <= capacity:
+        return replicated
+    return min(replicated, sharded, key=lambda choice: choice.total("training", batch_size))
 
 
 def largest_batch(job: Footprint, mode: Mode, capacity: int) -> int:

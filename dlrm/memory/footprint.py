@@ -17,7 +17,9 @@ FP32 = 4
 ID = 4
 ROW_INDEX = 8
 _GROUPING = 40
-"""Bytes per id while ids are grouped by row: both sides of a sort, and the groups."""
+"""Bytes per id while ids are grouped by row: its row, both sides of a sort, and the groups."""
+_FACTOR_COPY = 1.27
+"""The size of a matrix once it is packed for a product, at most."""
 
 
 @dataclass(frozen=True)
@@ -30,7 +32,7 @@ class Footprint:
     devices: int
     sharded: bool
     int8: bool = False
-    """Whether inference reads quantized tables."""
+    """Whether inference reads quantized tables, which are never split."""
 
     def share(self, batch_size: int) -> int:
         return -(-batch_size // self.devices)
@@ -56,38 +58,41 @@ class Footprint:
         return sum(u.fixed_bytes + self.share(batch_size) * u.bytes_per_sample for u in usages)
 
     def table(self, table: TableShape, batch_size: int) -> Layer:
-        dim, split = self.config.model.dim, self.splits(table)
+        dim, ids, split = self.config.model.dim, table.ids_per_bag, self.splits(table)
         rows = -(-table.rows // self.devices) if split else table.rows
         states = state_shapes(self.config.optimizer.name, (), (rows, dim))
         weights = rows * dim * self.stored_size
-        # Every device sees the global batch's ids, but groups a split table's for its share only.
-        seen = table.ids_per_bag * self.devices
-        grouped = table.ids_per_bag if split else seen
-        # A fetched row, and later its gradient, lies once with its owner and once with its user.
-        fetched = grouped * 2 * dim * self.stored_size if split else 0
-        sums = grouped * dim * FP32 * (2 if split else self.devices > 1)
-        # A CPU sums into as many rows as were touched. A GPU pads, so that shapes stay fixed.
-        whole = sums and self.device == "cpu" and rows <= table.ids_per_bag * batch_size
+        # Sharding copies rows to a working table. A split table's owner holds a copy as it sends.
+        copies = 2 if split else int(self.sharded)
+        # Every device groups the global batch's ids. Sharding groups its share thrice more.
+        grouped = ids * (self.devices + 3 * self.sharded)
+        per_sample = grouped * _GROUPING + copies * ids * dim * (self.stored_size + FP32)
+        gradients = 0
+        if self.devices > 1 and not split:
+            # The all-reduced sums: a line per touched row, or per id where a graph needs one size.
+            padded = self.device == "cuda" and not self.sharded
+            if padded or rows > ids * batch_size:
+                per_sample += ids * self.devices * dim * FP32
+            else:
+                gradients = rows * dim * FP32
+        scoring = ids * (3 * _GROUPING + copies * dim * self.stored_size)
+        if self.int8 or not self.sharded:
+            scoring = ids * ROW_INDEX
         return Layer(
             name=f"tables/{table.name}",
             shape=(rows, dim),
             training=Usage(
                 parameters=weights,
-                gradients=rows * dim * FP32 if whole and not split else 0,
+                gradients=gradients,
                 optimizer_state=math.prod(states[1]) * FP32 if states else 0,
                 activations_per_sample=dim * self.compute_size,
-                buffers_per_sample=math.ceil(
-                    seen * ROW_INDEX
-                    + grouped * _GROUPING
-                    + fetched
-                    + (0 if whole and not split else sums)
-                ),
+                buffers_per_sample=math.ceil(per_sample) + dim * self.compute_size,
             ),
             inference=Usage(
-                parameters=rows * dim if self.int8 else weights,
-                buffers=rows * FP32 * self.int8,
+                parameters=table.rows * dim if self.int8 else weights,
+                buffers=table.rows * FP32 * self.int8,
                 activations_per_sample=dim * FP32,
-                buffers_per_sample=math.ceil(table.ids_per_bag * ROW_INDEX + fetched),
+                buffers_per_sample=math.ceil(scoring),
             ),
         )
 
@@ -104,47 +109,45 @@ class Footprint:
 
     @functools.cached_property
     def dense_layers(self) -> list[Layer]:
-        """The layers after the lookup, then `workspace`: what lives only within one of them."""
+        """The layers after the lookup, then `workspace`: the matrix kernels' copies of a factor.
+
+        Each activation and its gradient count for the whole step, since allocators keep them.
+        """
         model = DLRM.unallocated(self.shape, self.config)
-        size, dim = self.compute_size, self.config.model.dim
-        vectors = (len(self.shape.tables) + 1) * dim
-        layers, passing = [], [(vectors, model.interaction.outputs)]
+        layers, widest = [], 0
         for name, module in model.named_layers().items():
             if module is model.interaction:
-                kept = Usage(activations_per_sample=module.outputs * size)
-                layers.append(Layer(name=name, training=kept, inference=Usage()))
+                layers.append(self._layer(name, (), 0, model.interaction.outputs))
             elif isinstance(module, Linear):
-                layers.append(self._linear(name, module, model))
-                passing.append((module.inputs, module.outputs))
-        # Backward holds a layer's output gradient, before and after ReLU's mask, and its input's.
-        backward = max(inputs + 2 * outputs for inputs, outputs in passing) * size
-        # Scoring frees each activation once it is used. A cross layer also needs its two inputs.
-        crossing = 4 * vectors * (self.config.model.interaction == "cross")
-        forward = max(crossing, *(inputs + outputs for inputs, outputs in passing)) * FP32
+                values = sum(parameter.numel() for parameter in module.parameters())
+                layer = self._layer(name, tuple(module.weight.shape), values, module.outputs)
+                layers.append(layer)
+                widest = max(widest, module.inputs, module.outputs)
         workspace = Layer(
             name="workspace",
-            training=Usage(buffers_per_sample=backward),
-            inference=Usage(activations_per_sample=forward),
+            training=Usage(buffers_per_sample=round(2 * _FACTOR_COPY * widest * self.compute_size)),
+            inference=Usage(buffers_per_sample=round(_FACTOR_COPY * widest * FP32)),
         )
         return [*layers, workspace]
 
-    def _linear(self, name: str, layer: Linear, model: DLRM) -> Layer:
-        values = sum(parameter.numel() for parameter in layer.parameters())
-        ends_mlp = any(layer is list(mlp.children())[-1] for mlp in (model.bottom, model.top))
-        dropped = self.config.model.dropout > 0 and layer.relu and not ends_mlp
-        crossed = name.startswith("interaction/up")
-        kept = layer.outputs * (2 if dropped or crossed else 1) * self.compute_size
-        if ends_mlp and not layer.relu:
-            kept = FP32 + layer.inputs * FP32 * (self.compute_size != FP32)
+    def _layer(self, name: str, shape: tuple[int, ...], values: int, outputs: int) -> Layer:
+        model, size = self.config.model, self.compute_size
+        block, _, number = name.partition("/fc")
+        hidden = {"bottom": len(model.bottom) * bool(self.shape.dense), "top": len(model.top)}
+        dropped = model.dropout > 0 and block in hidden and int(number) <= hidden[block]
+        # A cross layer keeps its product with the first input too.
+        kept = outputs * (2 if name.startswith("interaction/up") else 1)
+        trained = kept * (2 if dropped else 1) * size
         return Layer(
             name=name,
-            shape=tuple(layer.weight.shape),
+            shape=shape,
             training=Usage(
                 parameters=values * FP32,
                 gradients=values * FP32,
                 optimizer_state=values * FP32 * (self.config.optimizer.name != "sgd"),
-                buffers=values * self.compute_size * (self.compute_size != FP32),
-                activations_per_sample=kept,
+                buffers=0 if size == FP32 else values * size,
+                activations_per_sample=trained,
+                buffers_per_sample=trained,
             ),
-            inference=Usage(parameters=values * FP32),
+            inference=Usage(parameters=values * FP32, activations_per_sample=kept * FP32),
         )

@@ -101,7 +101,8 @@ def _remedies(job: Footprint, batch_size: int, usable: int) -> Iterator[str]:
         yield " ".join(f"--set {key}={value}" for key, value in settings.items())
     if rows := most(max((table.rows for table in job.shape.tables), default=0), capped):
         # Two leading digits are easier to read, and leave room for the reserved rows.
-        rows = int(str(rows * 99 // 100)[:2].ljust(len(str(rows * 99 // 100)), "0"))
+        rows = rows * 99 // 100
+        rows -= rows % 10 ** max(len(str(rows)) - 2, 0)
         if rows and job.config.inputs.table_rows is not None:
             yield f"no size above {rows} in inputs.table_rows"
         elif rows:

@@ -1,0 +1,122 @@
+import json
+import runpy
+import sys
+
+import pytest
+
+from dlrm.batch import InputShape, TableShape
+from dlrm.bench import session
+from dlrm.bench.plan import Plan
+from dlrm.bench.sweep import benchmark
+from dlrm.cli import main
+from dlrm.config import load_config
+from dlrm.memory import report
+
+KAGGLE = "configs/bench/kaggle.yaml"
+SMALL = ["inputs.table_rows=[5,3000]", "model.bottom=[8]", "model.top=[32]", "kernels=reference"]
+
+
+def bench(*flags, settings=()):
+    assignments = [word for setting in [*SMALL, *settings] for word in ("--set", setting)]
+    main(["bench", KAGGLE, "--device", "cpu", "--seconds", "0.01", *assignments, *flags])
+
+
+@pytest.fixture
+def output(capsys):
+    def run(*flags, settings=()):
+        with pytest.raises(SystemExit) as ended:
+            bench(*flags, settings=settings)
+        assert not ended.value.code
+        text = capsys.readouterr().out
+        return json.loads(text) if "--json" in flags else text
+
+    return run
+
+
+def test_each_system_is_timed_in_each_mode_and_batch_size(output, tmp_path):
+    plot = tmp_path / "bench.png"
+    rows = output(
+        "--batch-size", "1,64", "--against", "pytorch,floor", "--json", "--plot", str(plot)
+    )
+    assert [(row["mode"], row["batch_size"], row["system"]) for row in rows] == [
+        (mode, size, system)
+        for mode in ("train", "predict")
+        for size in (1, 64)
+        for system in ("dlrm", "pytorch", "floor")
+    ]
+    for row in rows:
+        low, high = row["ms_quartiles"]
+        assert 0 < row["data_ms"] < low <= row["ms_per_step"] <= high
+        assert row["samples_per_s"] == pytest.approx(1000 * row["batch_size"] / row["ms_per_step"])
+        assert row["communication_ms"] == row["bytes_sent"] == 0
+        if row["system"] == "dlrm":
+            assert 0.2 < row["zero_activations"] < 0.8
+    assert plot.read_bytes().startswith(b"\x89PNG")
+
+
+def test_two_sharded_processes_send_what_the_memory_report_projects():
+    shape = InputShape(3, (TableShape("small", 40), TableShape("large", 200_000, 4)))
+    overrides = {"tables.placement": "sharded", "model.bottom": [], "model.top": []}
+    config = load_config(KAGGLE, overrides | {"kernels": "reference", "device": "cpu"})
+    train, predict = benchmark(shape, config, Plan(devices=(2,), batch_sizes=(512,), seconds=0.01))
+    assert (train.devices, train.tables) == (2, "sharded fp32")
+    assert 0 < train.communication_ms < train.ms_per_step
+    projected = sum(report(shape, config, 2, 512).traffic.model_dump().values())
+    assert train.bytes_sent == pytest.approx(projected, rel=0.1)
+    assert 0 < predict.bytes_sent < train.bytes_sent
+
+
+def test_table_types_and_precision_reach_the_model(output):
+    flags = "--batch-size", "8", "--json", "--ragged", "--uniform", "--quantize", "int8"
+    rows = output(*flags, "--precision", "bf16", settings=["tables.dtype=bf16"])
+    assert [(row["tables"], row["precision"]) for row in rows] == [
+        ("replicated bf16", "fp32"),
+        ("replicated int8", "bf16"),
+    ]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells a CPU's peak memory")
+def test_peak_memory_is_within_a_tenth_of_the_report():
+    shape = InputShape(13, (TableShape("large", 3_000_000), TableShape("small", 100)))
+    config = load_config(KAGGLE, {"device": "cpu"})
+    plan = Plan(batch_sizes=(512,), modes=("train",), seconds=0.01)
+    benchmark(shape._replace(tables=shape.tables[1:]), config, plan)  # Loads the kernels.
+    (row,) = benchmark(shape, config, plan)
+    assert row.peak_bytes == pytest.approx(report(shape, config, 1, 512).total_bytes, rel=0.1)
+
+
+def test_a_missing_peer_is_named_and_the_rest_are_timed(output, monkeypatch, caplog):
+    monkeypatch.setitem(sys.modules, session._PEERS["torchrec"].split(":")[0], None)
+    table = output("--peers", "--mode", "predict", "--batch-size", "4")
+    assert [line.split()[0] for line in table.splitlines()[2:]] == ["dlrm", "pytorch", "floor"]
+    assert "torchrec is left out" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--devices", "1,x"], "--devices takes positive"),
+        (["--batch-size", "0"], "--batch-size takes positive"),
+        (["--against", "keras"], "--against takes some of pytorch"),
+        (["--from-host"], "--from-host needs a GPU"),
+        (["--plot", "missing/bench.png"], "folder that exists"),
+        (["--mode", "train", "--quantize", "int8"], "are for scoring"),
+        (["--set", "optimizer.lr=1e30"], "diverged"),
+        (["--set", "inputs.table_rows=null", "--set", "inputs.dense=null"], "sizes are unknown"),
+    ],
+)
+def test_a_mistake_is_refused_with_its_cause(flags, message):
+    with pytest.raises(SystemExit, match=message):
+        bench(*flags)
+
+
+def test_the_script_judges_a_result_against_its_targets():
+    script = runpy.run_path("scripts/benchmark.py")
+    cases = {case.name: case for case in script["cpu_cases"]()}
+    times = {"dlrm": 2, "pytorch": 3, "pytorch-per-table": 8, "floor": 2.5}
+    result = {name: {"ms_per_step": ms, "zero_activations": 0.5} for name, ms in times.items()}
+    assert script["line"](cases["train kaggle, 128"], result, {}) == (
+        "| train kaggle, 128 | 2 | 3 | 8 |  | 2.5 | 1.50x | 0.80x | 50% | "
+        "at least 2x the fastest peer: 1.5, **missed**; at least 2x the per-table peers: 4, met |"
+    )
+    assert "not timed" in script["line"](cases["train kaggle Adagrad, 2048"], result, {})
