@@ -15,7 +15,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from dlrm.config.data import ROLES, DataConfig
-from dlrm.data.blocks import brief
+from dlrm.data.blocks import brief, fold
+from dlrm.data.frames import is_one_bag, is_scalar
 from dlrm.data.manifest import opening, read_manifest, write_manifest
 from dlrm.data.numeric import Scale, Scales
 from dlrm.data.parsing import SECONDS_A_DAY, Parsed, Parser, single_tables
@@ -88,6 +89,14 @@ class Encoder:
             f"{role:<12} {brief([name + rows.get(name, '') for name in names], 40)}"
             for role, names in roles.items()
             if names
+        )
+
+    def is_row(self, values: Mapping[str, Any]) -> bool:
+        """Whether this is one row rather than columns: only list columns hold sequences."""
+        lists = {fold(name) for name in self.settings.lists}
+        return all(
+            is_scalar(value) or (fold(str(name)) in lists and is_one_bag(value))
+            for name, value in values.items()
         )
 
     def encode_rows(self, rows: Sequence[Mapping[str, Any]]) -> Batch:

@@ -37,6 +37,14 @@ def to_table(frame: Any) -> pa.Table:
     )
 
 
+def is_scalar(value: Any) -> bool:
+    return isinstance(value, str | bytes) or not hasattr(value, "__len__")
+
+
+def is_one_bag(value: Any) -> bool:
+    return isinstance(value, _BAGS) and all(map(is_scalar, value))
+
+
 def text_column(values: Sequence[Any], list_separator: str = "|") -> pa.Array:
     """Python values as a text file would spell them, or as lists of such text."""
     if not any(isinstance(value, _BAGS) for value in values):
@@ -75,7 +83,7 @@ def _column(values: Any) -> pa.Array | pa.ChunkedArray:
 def _from_columns(columns: Mapping[Any, Any]) -> pa.Table:
     arrays, lengths = {}, {}
     for name, values in columns.items():
-        scalar = isinstance(values, str | bytes) or not hasattr(values, "__len__")
+        scalar = is_scalar(values)
         array = arrays[str(name)] = _column([values] if scalar else values)
         if not scalar and not (len(array) == 1 and is_list(array.type)):
             lengths[len(array)] = name

@@ -169,7 +169,7 @@ class _Reader:
     def matrix(
         self, names: Sequence[str], convert: Callable[[pa.Array], np.ndarray], dtype: type
     ) -> np.ndarray:
-        values = np.concatenate(self.read(names, convert) or [[]], dtype=dtype)
+        values: np.ndarray = np.concatenate([np.empty(0), *self.read(names, convert)], dtype=dtype)
         return values.reshape(len(names), self.rows)
 
     def blame(self, names: Sequence[str], convert: Callable[[Any], Result], piece: Any) -> Result:

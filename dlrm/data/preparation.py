@@ -35,35 +35,53 @@ def prepare(config: Config, out: Path, base: Encoder | None = None) -> Store:
 
     With `base`, its features stay as they are and new ids get rows after the known ones.
     """
-    if not config.data.train:
-        raise DlrmError("name the rows to train on with --train (data.train)")
-    if any(map(is_store, config.data.train + config.data.valid)):
+    if _names_store(config):
         return _open_given(config, base)
-    files = find_files(config.data.train), find_files(config.data.valid)
-    identities = [[file_identity(path) for path in paths] for paths in files]
-    facts = [
-        identities,
-        config.inputs.table_rows,
-        config.inputs.dense,
-        base and base.digest().hex(),
-    ]
-
-    def sign(settings: DataConfig) -> str:
-        seeded = not settings.valid or settings.negative_rate < 1
-        keys = settings.model_dump(mode="json", exclude={"train", "valid"})
-        return signature(facts, keys, seeded and config.seed)
-
-    if store := _reusable(out, sign(config.data)):
-        return store
+    request = _Request(config, base)
+    if request.is_met_in(out):
+        return Store.open(out)
     with _claimed(out):
-        encoder, content = _Preparation(config, base, *files).write(out)
-        # The run's saved config states the roles that were guessed, and means this same store.
+        encoder, content = _Preparation(config, base, request.files).write(out)
+        # A run's saved config states the roles that were guessed, and means this same store.
         resolved = config.data.model_copy(update=encoder.roles())
         labelled = resolved.model_copy(update={"label": encoder.label})
-        signatures = [sign(settings) for settings in (config.data, resolved, labelled)]
+        signatures = [request.sign(settings) for settings in (config.data, resolved, labelled)]
         write_manifest(out / MANIFEST, content | {"signatures": signatures})
         shutil.rmtree(out / "parts")
     return Store.open(out)
+
+
+def is_current(config: Config, out: Path, base: Encoder | None = None) -> bool:
+    """Whether `prepare` would only open a store, and write nothing."""
+    return _names_store(config) or _Request(config, base).is_met_in(out)
+
+
+class _Request:
+    """All that a store depends on, with the files as they are at this moment."""
+
+    def __init__(self, config: Config, base: Encoder | None) -> None:
+        if not config.data.train:
+            raise DlrmError("name the rows to train on with --train (data.train)")
+        self.config = config
+        self.files = find_files(config.data.train), find_files(config.data.valid)
+        identities = [[file_identity(path) for path in paths] for paths in self.files]
+        inputs = config.inputs.table_rows, config.inputs.dense
+        self._facts = [identities, inputs, base and base.digest().hex()]
+
+    def sign(self, settings: DataConfig) -> str:
+        seeded = not settings.valid or settings.negative_rate < 1
+        keys = settings.model_dump(mode="json", exclude={"train", "valid"})
+        return signature(self._facts, keys, seeded and self.config.seed)
+
+    def is_met_in(self, out: Path) -> bool:
+        if not (out / MANIFEST).is_file():
+            return False
+        with opening(out, "store"):
+            return self.sign(self.config.data) in read_manifest(out / MANIFEST)["signatures"]
+
+
+def _names_store(config: Config) -> bool:
+    return any(map(is_store, config.data.train + config.data.valid))
 
 
 def _open_given(config: Config, base: Encoder | None) -> Store:
@@ -85,14 +103,6 @@ def _open_given(config: Config, base: Encoder | None) -> Store:
             "mean other ids: train on the raw files, or prepare them with that setting"
         )
     return store
-
-
-def _reusable(out: Path, wanted: str) -> Store | None:
-    if not (out / MANIFEST).is_file():
-        return None
-    with opening(out, "store"):
-        signatures = read_manifest(out / MANIFEST)["signatures"]
-    return Store.open(out) if wanted in signatures else None
 
 
 @contextmanager
@@ -120,9 +130,9 @@ def _check_dense(inputs: InputsConfig, settings: DataConfig) -> None:
 
 class _Preparation:
     def __init__(
-        self, config: Config, base: Encoder | None, train: list[Path], valid: list[Path]
+        self, config: Config, base: Encoder | None, files: tuple[list[Path], list[Path]]
     ) -> None:
-        self.config, self.base, self.files = config, base, (train, valid)
+        self.config, self.base, self.files = config, base, files
         self.settings = for_retraining(base.settings, config.data) if base else config.data
         if config.inputs.table_rows is not None and not base:
             ids = ("min_count", "max_ids", "hash_rows", "overrides", "timestamp_tables")
@@ -199,7 +209,7 @@ def _write_rows(
     out: Path, encoder: Encoder, split: Split, valid_parts: Sequence[Part]
 ) -> dict[str, Any]:
     jobs = [(part, split.blocks(n)) for n, part in enumerate(split.parts)]
-    jobs += [(part, map(_all_valid, part.blocks())) for part in valid_parts]  # type: ignore[misc]
+    jobs += [(part, map(_all_valid, part.blocks())) for part in valid_parts]
     with writing_rows(out / "train") as train, writing_rows(out / "valid") as valid:
         for part, blocks in jobs:
             encode = functools.partial(_encode, encoder, _row_maps(encoder, part))

@@ -76,7 +76,7 @@ def join_columns(
 
 
 def _transposed(groups: Sequence[np.ndarray], dtype: type) -> np.ndarray:
-    columns = np.concatenate(groups, dtype=dtype)
+    columns: np.ndarray = np.concatenate(groups, dtype=dtype)
     return columns.T.copy()
 
 

@@ -6,7 +6,7 @@ from dlrm.config.data import ROLES, DataConfig
 from dlrm.data.blocks import fold
 from dlrm.errors import DlrmError
 
-_READING = (
+READING_KEYS = (
     "positive",
     "columns",
     "delimiter",
@@ -18,13 +18,13 @@ _READING = (
     "skip_bad_rows",
 )
 _SPLITTING = ("train", "valid", "holdout", "valid_fraction")
-_RETRAINING = (*_READING, "weight", "negative_rate", "min_count", "max_ids")
+_RETRAINING = (*READING_KEYS, "weight", "negative_rate", "min_count", "max_ids")
 
 
 def for_scanning(fitted: DataConfig, given: DataConfig | None) -> DataConfig:
     if given is None:
         return fitted
-    keys = [key for key in _READING if key in given.model_fields_set]
+    keys = [key for key in READING_KEYS if key in given.model_fields_set]
     keys += given.changed("label", "weight")
     return fitted.model_copy(update={key: getattr(given, key) for key in keys})
 

@@ -68,10 +68,11 @@ class RowsWriter:
         self._files: dict[str, BinaryIO] = {}
         self._hashes = {name: hashlib.sha256() for name in Rows._fields}
         self._arrays: dict[str, tuple[str, list[int]]] = {}
-        self.rows = self._clicks = self._ids = 0
+        self._clicks = self._ids = 0
 
     def write(self, rows: Rows) -> None:
         assert rows.labels is not None
+        self._clicks += int(np.count_nonzero(rows.labels))
         if rows.starts is not None:
             rows = rows._replace(starts=rows.starts + self._ids)
         for name, array in rows._asdict().items():
@@ -84,9 +85,7 @@ class RowsWriter:
             self._files[name].write(array.ravel())
             self._hashes[name].update(array.ravel())
             self._arrays[name][1][0] += len(array)
-        self.rows += len(rows.labels)
         self._ids += len(rows.ids)
-        self._clicks += int(np.count_nonzero(rows.labels))
 
     def finish(self) -> dict[str, Any]:
         """Puts the files on disk, and describes them for the manifest."""
