@@ -2,6 +2,7 @@
 
 import collections
 import math
+import threading
 
 import numpy as np
 import torch
@@ -12,6 +13,7 @@ _CACHE_LINE = 64
 _NUMPY_DTYPES = {torch.float32: np.float32, torch.int32: np.int32, torch.int64: np.int64}
 
 _idle: dict[int, list[np.ndarray]] = collections.defaultdict(list)
+_this_thread = threading.local()
 
 
 class _Loan(np.ndarray):
@@ -39,3 +41,13 @@ def empty(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
     loan = _Loan(shape, _NUMPY_DTYPES[dtype], block)
     loan.block, loan.pool = block, pool
     return torch.from_numpy(loan)
+
+
+def scratch(floats: int) -> Tensor:
+    """At least this many fp32 values, which this thread's next call hands out again."""
+    if floats <= getattr(_this_thread, "floats", -1):
+        return _this_thread.scratch
+    memory = empty(floats)
+    if memory.nbytes < _POOLED_BYTES.stop:
+        _this_thread.scratch, _this_thread.floats = memory, floats
+    return memory

@@ -5,8 +5,18 @@ from torch import Tensor
 
 from dlrm.kernels.cpu.buffers import empty
 from dlrm.kernels.cpu.launch import Kernel, Pointer, inlined, share, thread
-from dlrm.kernels.cpu.tiles import STRIP, multiply_four_rows, round_up, transpose
+from dlrm.kernels.cpu.tiles import add_product_of_four_rows, round_up, transpose
 from dlrm.kernels.cpu.vectors import load, splat, store
+
+STRIP = 16
+
+
+@inlined
+def multiply_four_rows(left, left_stride, right, right_stride, depth):
+    zero = splat(0.0, STRIP)
+    return add_product_of_four_rows(
+        (zero, zero, zero, zero), left, left_stride, right, right_stride, depth
+    )
 
 
 @inlined

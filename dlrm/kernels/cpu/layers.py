@@ -1,11 +1,10 @@
 """Fully connected layers, forward and backward."""
 
-import torch
 from torch import Tensor
 
+from dlrm.kernels.cpu import product
 from dlrm.kernels.cpu.buffers import empty
 from dlrm.kernels.cpu.launch import Kernel, Pointer, share
-from dlrm.kernels.cpu.product import TILE, _compress, _multiply, compressed
 from dlrm.kernels.cpu.vectors import fma, load, splat, sum_lanes
 
 _FEW = 8
@@ -41,11 +40,8 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None, relu: bool) -> Tensor
         _dot_rows(
             samples * inputs * outputs // 8, y, x, weight, bias, samples, inputs, outputs, relu
         )
-        return y
-    left = compressed(samples, inputs)
-    _compress(samples * inputs // 2, left, None, None, x, None, samples, inputs)
-    work = samples * inputs * outputs // 32
-    _multiply(work, y, left, weight, bias, samples, inputs, outputs, True, relu)
+    else:
+        product.forward(y, x, weight, bias, relu)
     return y
 
 
@@ -58,21 +54,7 @@ def linear_backward(
     bias_grad: Tensor | None,
     needs_input_grad: bool,
 ) -> Tensor | None:
-    (samples, inputs), outputs = x.shape, weight.shape[0]
-    by_row = compressed(samples, outputs) if needs_input_grad else None
-    by_column = compressed(outputs, samples)
-    sums = None if bias_grad is None else empty(-(-samples // TILE), outputs)
-    _compress(
-        samples * outputs, by_row, by_column, sums, grad.contiguous(), relu_output, samples, outputs
-    )
-    if sums is not None:
-        torch.sum(sums, 0, out=bias_grad)
-    work = samples * inputs * outputs // 32
-    _multiply(
-        work, weight_grad, by_column, x.contiguous(), None, outputs, samples, inputs, False, False
-    )
-    if not needs_input_grad:
-        return None
-    x_grad = empty(samples, inputs)
-    _multiply(work, x_grad, by_row, weight, None, samples, outputs, inputs, False, False)
+    x_grad = empty(*x.shape) if needs_input_grad else None
+    grad, x = grad.contiguous(), x.contiguous()
+    product.backward(x_grad, weight_grad, bias_grad, grad, relu_output, x, weight)
     return x_grad

@@ -1,27 +1,23 @@
-"""Matrix products that skip the left matrix's zeros, of which ReLU makes at least half.
+"""Matrix products that skip the left matrix's zeros, of which ReLU makes about half.
 
-The left matrix is first compressed in square tiles. A row of a tile then adds up only those rows of
-the right matrix that its nonzeros pick, from a panel that stays in the L1 cache.
+The left matrix is first packed into square tiles, with a bit mask of each row's nonzeros. A row of
+the result then adds up only those rows of the right matrix that the mask picks, from a panel that
+stays in the L1 cache. Tiles with few zeros take a dense product.
 """
 
-from typing import Any
-
-import numpy as np
-from llvmlite import ir
-from numba import types
-from numba.core import cgutils
+import torch
 from torch import Tensor
 
-from dlrm.kernels.cpu.buffers import empty
-from dlrm.kernels.cpu.launch import Kernel, Pointer, inlined, share, threads
-from dlrm.kernels.cpu.tiles import STRIP, multiply_four_rows, round_up, transpose
+from dlrm.kernels.cpu.buffers import scratch
+from dlrm.kernels.cpu.launch import Kernel, Pointer, barrier, inlined, share, threads
+from dlrm.kernels.cpu.tiles import add_product_of_four_rows, round_up, transpose
 from dlrm.kernels.cpu.vectors import (
-    as_bytes,
-    call_llvm,
+    as_longs,
+    count_bits,
     fma,
     load,
-    operation,
-    prefetch,
+    lowest_bit,
+    nonzero_bits,
     rectify,
     splat,
     stack_floats,
@@ -29,178 +25,249 @@ from dlrm.kernels.cpu.vectors import (
     where_positive,
 )
 
-TILE = 64
-_AREA = TILE * TILE
+_TILE = 64
+_AREA = _TILE * _TILE
+_EIGHT_ROWS = 8 * _TILE
+_PACKED = _AREA + 2 * _TILE + 16
+"""The floats in a packed tile: its values, a 64-bit mask per row, and the count of nonzeros."""
+
+_PANEL = 128 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 64
+"""A panel's columns fill eight registers, which is what keeps two FMA units busy."""
+_STRIP = _PANEL // 4
+_PANEL_AREA = _TILE * _PANEL
+
 _BAND = 8
-"""The most tiles of rows that share one copy of a panel."""
-_BAND_AREA = _BAND * _AREA
-
-# A compressed tile is its nonzeros row by row, then as bytes their columns, each row's count, and
-# whether the tile was so full that its values were left as they are.
-_COLUMNS = 4 * _AREA
-_COUNTS = _COLUMNS + _AREA
-_IS_DENSE = _COUNTS + TILE
-_RECORD = _IS_DENSE // 4 + 16
-
-_SET_BITS = np.array(
-    [sorted(range(8), key=lambda bit: not byte >> bit & 1) for byte in range(256)], np.uint8
-)
-
-
-@operation(lambda *_: types.int64)
-def _append_nonzeros(builder: Any, values: Any, columns: Any, eight: Any, first: Any) -> Any:
-    """Writes the nonzeros among `eight` values and their columns, and returns how many they are."""
-    byte, long = ir.IntType(8), ir.IntType(64)
-    bytes_ = ir.VectorType(byte, 8)
-    nonzero = builder.fcmp_unordered("!=", eight, eight.type(None))
-    mask = builder.zext(builder.bitcast(nonzero, byte), long)
-    table = ir.ArrayType(long, 256)(_SET_BITS.view(np.int64).ravel().tolist())
-    table = cgutils.global_constant(builder, builder.module.get_unique_name("set_bits"), table)
-    lanes = builder.load(builder.gep(table, [long(0), mask]))
-    picks = builder.zext(builder.bitcast(lanes, bytes_), ir.VectorType(ir.IntType(32), 8))
-    packed = eight
-    for lane in map(long, range(8)):
-        picked = builder.extract_element(eight, builder.extract_element(picks, lane))
-        packed = builder.insert_element(packed, picked, lane)
-    builder.store(packed, builder.bitcast(values, eight.type.as_pointer()), align=1)
-    lanes = builder.add(lanes, builder.mul(first, long(0x0101010101010101)))
-    builder.store(lanes, builder.bitcast(columns, long.as_pointer()), align=1)
-    return builder.ctpop(mask)
+"""The most tiles of rows that share one copy of a panel. Their sums stay in the L2 cache."""
+_BAND_AREA = _BAND * _PANEL_AREA
 
 
 @inlined
 def _tiles(count: int) -> int:
-    return (count + TILE - 1) // TILE
+    return (count + _TILE - 1) // _TILE
 
 
 @inlined
-def _copy_tile(tile: Pointer, source: Pointer, stride: int, rows: int, columns: int) -> None:
-    """Pads with zeros, to whole rows and to a multiple of 8 rows."""
-    for row in range(round_up(rows, 8)):
-        values = splat(0.0, TILE)
-        if row < rows:
-            values = load(source + row * stride, TILE, columns)
-        store(tile + row * TILE, values)
+def _extent(count: int, tile: int) -> int:
+    return min(count - tile * _TILE, _TILE)
 
 
 @inlined
-def _compress_tile(record: Pointer, tile: Pointer, rows: int, columns: int) -> None:
-    places, count = as_bytes(record), 0
+def _mark_nonzeros(tile: Pointer, rows: int) -> None:
+    masks, count = as_longs(tile + _AREA), 0
     for row in range(rows):
-        before = count
-        for column in range(0, columns, 8):
-            eight = load(tile + row * TILE + column, 8)
-            count += _append_nonzeros(record + count, places + _COLUMNS + count, eight, column)
-        places[_COUNTS + row] = count - before
-    places[_IS_DENSE] = count > 0.8 * rows * columns
-    if places[_IS_DENSE]:
-        for row in range(round_up(rows, 4)):
-            store(record + row * TILE, load(tile + row * TILE, TILE))
+        masks[row] = nonzero_bits(load(tile + row * _TILE, _TILE))
+        count += count_bits(masks[row])
+    masks[_TILE] = count
 
 
-@Kernel
-def _compress(
-    by_row: Pointer,
-    by_column: Pointer,
-    column_sums: Pointer,
+@inlined
+def _pack(
+    packed: Pointer,
+    flipped: Pointer,
+    tile_sums: Pointer,
     matrix: Pointer,
     gate: Pointer,
     rows: int,
     columns: int,
 ) -> None:
-    tile, flipped = stack_floats(_AREA), stack_floats(_AREA)
+    """Packs `matrix`, and if `flipped` is given also its transpose and each tile's column sums."""
     down, across = _tiles(rows), _tiles(columns)
     first, last = share(down * across)
-    for number in range(first, last):
-        i, j = number // across, number % across
-        height, width = min(rows - i * TILE, TILE), min(columns - j * TILE, TILE)
-        corner = (i * columns + j) * TILE
-        _copy_tile(tile, matrix + corner, columns, height, width)
-        if gate:
-            for row in range(height):
-                gates = load(gate + corner + row * columns, TILE, width)
-                store(tile + row * TILE, where_positive(load(tile + row * TILE, TILE), gates))
-        if column_sums:
-            sums = splat(0.0, TILE)
-            for row in range(height):
-                sums += load(tile + row * TILE, TILE)
-            store(column_sums + i * columns + j * TILE, sums, width)
-        if by_row:
-            _compress_tile(by_row + (j * down + i) * _RECORD, tile, height, width)
-        if by_column:
-            transpose(flipped, TILE, tile, TILE, height, width)
-            _compress_tile(by_column + (i * across + j) * _RECORD, flipped, width, height)
+    while first < last:
+        i, left = first // across, first % across
+        right, height = min(left + last - first, across), _extent(rows, i)
+        first += right - left
+        for row in range(round_up(height, 8)):
+            for j in range(left, right):
+                values = splat(0.0, _TILE)
+                if row < height:
+                    at, width = (i * _TILE + row) * columns + j * _TILE, _extent(columns, j)
+                    values = load(matrix + at, _TILE, width)
+                    if gate:
+                        values = where_positive(values, load(gate + at, _TILE, width))
+                store(packed + (j * down + i) * _PACKED + row * _TILE, values)
+        for j in range(left, right):
+            tile, width = packed + (j * down + i) * _PACKED, _extent(columns, j)
+            _mark_nonzeros(tile, height)
+            if flipped:
+                flipped_tile = flipped + (i * across + j) * _PACKED
+                transpose(flipped_tile, _TILE, tile, _TILE, height, width)
+                for row in range(width):
+                    for column in range(round_up(height, 8), _TILE, 8):
+                        store(flipped_tile + row * _TILE + column, splat(0.0, 8))
+                _mark_nonzeros(flipped_tile, width)
+                sums = splat(0.0, _TILE)
+                for row in range(height):
+                    sums += load(tile + row * _TILE, _TILE)
+                store(tile_sums + (i * across + j) * _TILE, sums)
 
 
 @inlined
-def _add_sparse(sums: Pointer, record: Pointer, panel: Pointer, rows: int) -> None:
-    places, end = as_bytes(record), 0
-    for row in range(rows):
-        start, end = end, end + places[_COUNTS + row]
-        total = load(sums + row * TILE, TILE)
-        for k in range(start, end):
-            total = fma(record[k], load(panel + places[_COLUMNS + k] * TILE, TILE), total)
-        store(sums + row * TILE, total)
-
-
-@inlined
-def _add_dense(
-    sums: Pointer, tile: Pointer, panel: Pointer, rows: int, depth: int, columns: int
+def _copy_panel(
+    panel: Pointer, source: Pointer, stride: int, depth: int, width: int, transposed: bool
 ) -> None:
-    for row in range(0, rows, 4):
-        for column in range(0, columns, STRIP):
-            strips = multiply_four_rows(tile + row * TILE, TILE, panel + column, TILE, depth)
+    """Fills `depth` rows with `width` values each, and zeros after them."""
+    if transposed:
+        eight_rows = stack_floats(_EIGHT_ROWS)
+        for column in range(_PANEL):
+            values = load(source + column * stride, _TILE, depth if column < width else 0)
+            store(eight_rows + column % 8 * _TILE, values)
+            if column % 8 == 7:
+                transpose(panel + (column - 7), _PANEL, eight_rows, _TILE, 8, depth)
+    else:
+        for k in range(depth):
+            store(panel + k * _PANEL, load(source + k * stride, _PANEL, width))
+
+
+@inlined
+def _add_product(
+    out: Pointer,
+    out_stride: int,
+    addend: Pointer,
+    addend_stride: int,
+    tile: Pointer,
+    panel: Pointer,
+    height: int,
+    depth: int,
+    width: int,
+    relu: bool,
+) -> None:
+    """`out = addend + tile @ panel`, by whichever way is cheaper."""
+    masks = as_longs(tile + _AREA)
+    if depth and 1.4 * masks[_TILE] * _PANEL < height * depth * round_up(width, _STRIP):
+        for row in range(height):
+            sums, mask = load(addend + row * addend_stride, _PANEL), masks[row]
+            while mask:
+                k = lowest_bit(mask)
+                sums = fma(tile[row * _TILE + k], load(panel + k * _PANEL, _PANEL), sums)
+                mask &= mask - 1
+            store(out + row * out_stride, rectify(sums) if relu else sums, width)
+        return
+    for row in range(0, height, 4):
+        for column in range(0, width, _STRIP):
+            start = addend + row * addend_stride + column
+            strips = (
+                load(start, _STRIP),
+                load(start + addend_stride, _STRIP),
+                load(start + 2 * addend_stride, _STRIP),
+                load(start + 3 * addend_stride, _STRIP),
+            )
+            left, right = tile + row * _TILE, panel + column
+            strips = add_product_of_four_rows(strips, left, _TILE, right, _PANEL, depth)
             for below in range(4):
-                strip = sums + (row + below) * TILE + column
-                store(strip, load(strip, STRIP) + strips[below])
+                if row + below < height:
+                    strip = rectify(strips[below]) if relu else strips[below]
+                    store(out + (row + below) * out_stride + column, strip, width - column)
 
 
-@Kernel
+@inlined
 def _multiply(
     out: Pointer,
-    left: Pointer,
+    packed: Pointer,
     right: Pointer,
+    transposed: bool,
     bias: Pointer,
+    relu: bool,
     rows: int,
     depth: int,
     columns: int,
-    transposed: bool,
-    relu: bool,
 ) -> None:
-    panel, tile, band_sums = stack_floats(_AREA), stack_floats(_AREA), stack_floats(_BAND_AREA)
-    down, across, deep = _tiles(rows), _tiles(columns), max(_tiles(depth), 1)
+    """Threads share out blocks of the result, each a band of rows by a panel of columns."""
+    panel, band_sums = stack_floats(_PANEL_AREA), stack_floats(_BAND_AREA)
+    biases = stack_floats(_PANEL)
+    down, deep, panels = _tiles(rows), max(_tiles(depth), 1), (columns + _PANEL - 1) // _PANEL
     bands = (down + _BAND - 1) // _BAND
-    while bands < down and bands * across % threads() and bands * across < 4 * threads():
+    while bands < down and bands * panels % threads() and bands * panels < 8 * threads():
         bands += 1
-    first, last = share(bands * across)
-    for number in range(first, last):
-        band, column = number // across, number % across * TILE
+    first, last = share(bands * panels)
+    for block in range(first, last):
+        band, column = block // panels, block % panels * _PANEL
         top, bottom = down * band // bands, down * (band + 1) // bands
-        width = min(columns - column, TILE)
-        start = load(bias + column, TILE, width) if bias else splat(0.0, TILE)
+        width = min(columns - column, _PANEL)
+        store(biases, load(bias + column, _PANEL, width) if bias else splat(0.0, _PANEL))
         for k in range(deep):
-            length = min(depth - k * TILE, TILE)
-            if transposed:
-                _copy_tile(tile, right + column * depth + k * TILE, depth, width, length)
-                transpose(panel, TILE, tile, TILE, width, length)
-            else:
-                _copy_tile(panel, right + k * TILE * columns + column, columns, length, width)
+            length, is_last = _extent(depth, k), k == deep - 1
+            corner = column * depth + k * _TILE if transposed else k * _TILE * columns + column
+            stride = depth if transposed else columns
+            _copy_panel(panel, right + corner, stride, length, width, transposed)
             for i in range(top, bottom):
-                sums, record = band_sums + (i - top) * _AREA, left + (k * down + i) * _RECORD
-                height = min(rows - i * TILE, TILE)
-                if k == 0:
-                    for row in range(TILE):
-                        store(sums + row * TILE, start)
-                if length and as_bytes(record)[_IS_DENSE]:
-                    _add_dense(sums, record, panel, height, length, width)
-                elif length:
-                    _add_sparse(sums, record, panel, height)
-                if k == deep - 1:
-                    for row in range(height):
-                        total = load(sums + row * TILE, TILE)
-                        at = out + (i * TILE + row) * columns + column
-                        store(at, rectify(total) if relu else total, width)
+                sums = band_sums + (i - top) * _PANEL_AREA
+                _add_product(
+                    out + i * _TILE * columns + column if is_last else sums,
+                    columns if is_last else _PANEL,
+                    sums if k else biases,
+                    _PANEL if k else 0,
+                    packed + (k * down + i) * _PACKED,
+                    panel,
+                    _extent(rows, i),
+                    length,
+                    width if is_last else round_up(width, _STRIP),
+                    relu if is_last else False,
+                )
 
 
-def compressed(rows: int, columns: int) -> Tensor:
-    return empty(-(-rows // TILE), -(-columns // TILE), _RECORD)
+@Kernel
+def _products(
+    memory: Pointer,
+    left: Pointer,
+    gate: Pointer,
+    rows: int,
+    depth: int,
+    columns: int,
+    out: Pointer,
+    right: Pointer,
+    transposed: bool,
+    bias: Pointer,
+    relu: bool,
+    flipped_out: Pointer,
+    flipped_right: Pointer,
+    column_sums: Pointer,
+) -> None:
+    down, across = _tiles(rows), _tiles(depth)
+    flipped, tile_sums = memory + down * across * _PACKED, memory + 2 * down * across * _PACKED
+    _pack(memory, flipped if flipped_out else flipped_out, tile_sums, left, gate, rows, depth)
+    barrier()
+    first, last = share(across if column_sums else 0)
+    for j in range(first, last):
+        sums = splat(0.0, _TILE)
+        for i in range(down):
+            sums += load(tile_sums + (i * across + j) * _TILE, _TILE)
+        store(column_sums + j * _TILE, sums, _extent(depth, j))
+    for _ in range(2):
+        if out:
+            _multiply(out, memory, right, transposed, bias, relu, rows, depth, columns)
+        out, memory, right, rows, depth = flipped_out, flipped, flipped_right, depth, rows
+
+
+def _memory(rows: int, depth: int, copies: int) -> Tensor:
+    return scratch(-(-rows // _TILE) * -(-depth // _TILE) * copies * (_PACKED + _TILE))
+
+
+def forward(y: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, relu: bool) -> None:
+    """`y = x @ weight.T + bias`, then ReLU if asked."""
+    (rows, depth), columns = x.shape, weight.shape[0]
+    _products(
+        rows * depth * columns // 32,
+        *(_memory(rows, depth, 1), x, None, rows, depth, columns),
+        *(y, weight, True, bias, relu),
+        *(None, None, None),
+    )
+
+
+def backward(
+    x_grad: Tensor | None,
+    weight_grad: Tensor,
+    bias_grad: Tensor | None,
+    grad: Tensor,
+    gate: Tensor | None,
+    x: Tensor,
+    weight: Tensor,
+) -> None:
+    """With `g` as `grad` where `gate` is positive: `g @ weight`, `g.T @ x` and `g.sum(0)`."""
+    (rows, depth), columns = grad.shape, x.shape[1]
+    _products(
+        rows * depth * columns // 16,
+        *(_memory(rows, depth, 2), grad, gate, rows, depth, columns),
+        *(x_grad, weight, False, None, False),
+        *(weight_grad, x, bias_grad),
+    )

@@ -5,10 +5,9 @@ from typing import Any
 from llvmlite import ir
 
 from dlrm.kernels.cpu.launch import Pointer, inlined
-from dlrm.kernels.cpu.vectors import Vector, fma, load, no_result, operation, shuffle, splat
+from dlrm.kernels.cpu.vectors import Vector, fma, load, no_result, operation, shuffle, width_of
 
-STRIP = 16
-"""The columns that a dense product computes at once: a cache line."""
+FourRows = tuple[Vector, Vector, Vector, Vector]
 
 
 @inlined
@@ -52,13 +51,13 @@ def transpose(
 
 
 @inlined
-def multiply_four_rows(
-    left: Pointer, left_stride: int, right: Pointer, right_stride: int, depth: int
-) -> tuple[Vector, Vector, Vector, Vector]:
-    """The rows of `left` [4, depth] times `right` [depth, STRIP]."""
-    first = second = third = fourth = splat(0.0, STRIP)
+def add_product_of_four_rows(
+    sums: FourRows, left: Pointer, left_stride: int, right: Pointer, right_stride: int, depth: int
+) -> FourRows:
+    """`sums` [4, width] plus `left` [4, depth] times `right` [depth, width], in registers."""
+    first, second, third, fourth = sums
     for k in range(depth):
-        strip = load(right + k * right_stride, STRIP)
+        strip = load(right + k * right_stride, width_of(first))
         first = fma(left[k], strip, first)
         second = fma(left[left_stride + k], strip, second)
         third = fma(left[2 * left_stride + k], strip, third)

@@ -184,9 +184,30 @@ def stack_floats(builder: Any, count: Any) -> Any:
     return memory
 
 
-@operation(lambda _: types.CPointer(types.uint8))
-def as_bytes(builder: Any, pointer: Any) -> Any:
-    return builder.bitcast(pointer, _BYTE.as_pointer())
+@operation(lambda _: types.CPointer(types.int64))
+def as_longs(builder: Any, pointer: Any) -> Any:
+    return builder.bitcast(pointer, _LONG.as_pointer())
+
+
+@operation(lambda _: types.int64)
+def nonzero_bits(builder: Any, values: Any) -> Any:
+    """One bit for each of 64 values. NaN is not zero."""
+    return builder.bitcast(builder.fcmp_unordered("!=", values, values.type(None)), _LONG)
+
+
+@operation(lambda _: types.int64)
+def count_bits(builder: Any, bits: Any) -> Any:
+    return builder.ctpop(bits)
+
+
+@operation(lambda _: types.int64)
+def lowest_bit(builder: Any, bits: Any) -> Any:
+    return builder.cttz(bits, cgutils.true_bit)
+
+
+@operation(lambda vector: types.IntegerLiteral(vector.width))
+def width_of(builder: Any, values: Any) -> Any:
+    return _LONG(values.type.count)
 
 
 @templates.infer_global(operator.truth)
