@@ -5,6 +5,8 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from tests import runs
+
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
@@ -25,3 +27,15 @@ def shared():
     if "DLRM_TEST_DATA" not in os.environ:
         pytest.skip("DLRM_TEST_DATA does not name a folder of recordings and public data")
     return Path(os.environ["DLRM_TEST_DATA"]).resolve()
+
+
+@pytest.fixture(scope="session")
+def log(tmp_path_factory):
+    """600 rows: with the small settings, 17 steps an epoch, of which the last is short."""
+    return runs.write_clicks(tmp_path_factory.mktemp("log") / "clicks.csv")
+
+
+@pytest.fixture(scope="session")
+def trained(log, tmp_path_factory):
+    """A finished run, which tests must leave as it is."""
+    return runs.train(log, tmp_path_factory.mktemp("trained") / "run", epochs=6).path

@@ -56,7 +56,9 @@ def replay(world, path, overrides):
         | overrides
     )
     tables = tuple(TableShape(f"t{t}", rows) for t, rows in enumerate(settings["table_rows"]))
-    replica = Replica(DLRM.unallocated(InputShape(6, tables), config), world)
+    replica = Replica(
+        DLRM.unallocated(InputShape(6, tables), config), world, config.tables.placement == "sharded"
+    )
     keys = [key.removeprefix("initial/") for key in recording if key.startswith("initial/")]
     assert {our_name(key) for key in keys} == set(replica.weights())
     for key in keys:
@@ -65,7 +67,7 @@ def replay(world, path, overrides):
     step, errors, identical = Step(replica), [], True
     for number in range(settings["steps"]):
         batch = recorded_batch(recording, number, len(tables)).map(lambda t: t.to(world.device))
-        probabilities = torch.cat(world.gather(step.score(batch).sigmoid().cpu()))
+        probabilities = torch.cat(world.gather(replica.score(batch).sigmoid().cpu()))
         errors.append(np.abs(probabilities.numpy() - recording[f"step{number}/probabilities"]))
         step(batch, number)
         errors.append(np.abs(float(replica.loss) - recording[f"step{number}/loss"]))

@@ -32,10 +32,10 @@ class Config(Section):
     training: TrainingConfig = TrainingConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
 
-    def flatten(self) -> dict[str, Any]:
-        """Every setting under its dotted key, such as `optimizer.lr`."""
+    def flatten(self, only_stated: bool = False) -> dict[str, Any]:
+        """The settings under their dotted keys, such as `optimizer.lr`."""
         flat = {}
-        for name, value in self.model_dump(mode="json").items():
+        for name, value in self.model_dump(mode="json", exclude_unset=only_stated).items():
             if isinstance(value, dict):
                 flat.update({f"{name}.{key}": setting for key, setting in value.items()})
             else:

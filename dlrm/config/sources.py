@@ -8,9 +8,19 @@ from typing import Any, get_origin
 import yaml
 from pydantic import ValidationError
 
+from dlrm.config.data import ROLES
 from dlrm.config.job import Config
 from dlrm.config.section import Section
 from dlrm.errors import DlrmError
+
+_FLAG_KEYS = {
+    name: f"{section}.{name}"
+    for section, names in {
+        "data": ("train", "valid", "label", "categorical", "numeric", "lists", "ignore"),
+        "training": ("batch_size", "epochs", "max_steps", "init_from", "profile"),
+    }.items()
+    for name in names
+}
 
 
 def load_config(
@@ -18,7 +28,7 @@ def load_config(
 ) -> Config:
     """The config in `base`, a YAML file or another config, changed at the given dotted keys."""
     if isinstance(base, Config):
-        settings = base.flatten()
+        settings = base.flatten(only_stated=True)
     else:
         settings = {} if base is None else _read_yaml(Path(base))
     nested: dict[str, Any] = {}
@@ -31,6 +41,23 @@ def load_config(
         return Config.model_validate(nested)
     except ValidationError as error:
         raise DlrmError(_explain(error)) from None
+
+
+def load_settings(
+    base: str | Path | Config | None, keys: Mapping[str, Any], **flags: Any
+) -> Config:
+    """As `load_config`, with the command line's flags on top. A flag of None was not given."""
+    config = load_config(base, keys)
+    given = {name: value for name, value in flags.items() if value is not None}
+    flagged = load_config(None, {_FLAG_KEYS.get(name, name): given[name] for name in given})
+    # A role flag takes its columns out of whichever role the config gave them.
+    moved = {column for role in ROLES for column in getattr(flagged.data, role)}
+    roles = {
+        f"data.{role}": [column for column in getattr(config.data, role) if column not in moved]
+        + getattr(flagged.data, role)
+        for role in ROLES
+    }
+    return load_config(config, flagged.flatten(only_stated=True) | roles)
 
 
 def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:

@@ -7,12 +7,15 @@ Offsets need not start at 0 or reach the end of `rows`: what lies outside them i
 Any dimension may be empty. Sums are taken in fp32, and the same call gives the same bits.
 """
 
-from typing import NamedTuple, Protocol
+from __future__ import annotations
 
-import torch
-from torch import Tensor
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from dlrm.config import OptimizerName
+
+if TYPE_CHECKING:  # Preparing data uses this package too, and should not wait for torch.
+    import torch
+    from torch import Tensor
 
 ADAGRAD_EPSILON = 1e-10
 

@@ -8,13 +8,20 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from dlrm.batch import Batch, InputShape
-from dlrm.config import Config
+from dlrm.config import Config, KernelName, Precision
+from dlrm.errors import DlrmError
 from dlrm.model.init import draw, linear_distributions, table_distribution
 from dlrm.model.interactions import build_interaction
 from dlrm.model.mlp import MLP, Linear, Noise
 from dlrm.model.tables import Tables
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
+
+
+def checked_dtype(precision: Precision, kernels: KernelName) -> torch.dtype:
+    if precision == "bf16" and kernels == "numba":
+        raise DlrmError("bf16 compute is for GPUs; to try it on a CPU, set kernels=reference")
+    return DTYPES[precision]
 
 
 class DLRM(nn.Module):

@@ -3,10 +3,12 @@
 import torch
 from torch import Tensor, nn
 
+from dlrm.batch import Batch
 from dlrm.kernels import kernels_for
 from dlrm.kernels.allocation import zeros
 from dlrm.model import DLRM, Linear, Tables
 from dlrm.parallel.exchange import ReplicatedExchange
+from dlrm.parallel.sharding import ShardedExchange
 from dlrm.parallel.values import WholeValue
 from dlrm.parallel.world import World
 
@@ -21,10 +23,15 @@ class Replica:
     of one flat vector, and their gradients views of another, which is all-reduced in one piece.
     """
 
-    def __init__(self, model: DLRM, world: World) -> None:
+    def __init__(self, model: DLRM, world: World, sharded: bool = False) -> None:
         self.model, self.world = model, world
         self.kernels = kernels_for(model.config.kernels, world.device.type)
-        self.exchange = ReplicatedExchange(model.tables, world, self.kernels)
+        self.exchange: ReplicatedExchange | ShardedExchange
+        if sharded and world.size > 1:
+            above_rows = model.config.tables.shard_above_rows
+            self.exchange = ShardedExchange(model.tables, world, self.kernels, above_rows)
+        else:
+            self.exchange = ReplicatedExchange(model.tables, world, self.kernels)
 
         self._spans: dict[str, tuple[slice, torch.Size]] = {}
         size = 0
@@ -77,6 +84,13 @@ class Replica:
         weights = self.weights()
         for name, start, block in self.model.initial_values():
             weights[name].write(start, block)
+
+    @torch.no_grad()
+    def score(self, batch: Batch, dtype: torch.dtype = torch.float32) -> Tensor:
+        """The logits of this device's share of a global batch."""
+        share = self.world.share(len(batch))
+        bags = self.exchange.lookup(batch, share, dtype, training=False)
+        return self.model.logits(batch[share], bags)
 
     def fetch(self, name: str) -> dict[str, Tensor]:
         """A weight, such as `top/fc1/bias`, as each device has it, by scoped name. A collective."""

@@ -91,6 +91,11 @@ class World:
                 dist.all_gather_object(values, value, self._host_group)
         return values
 
+    def from_leader(self, value: T | None) -> T:
+        leaders = self.gather(value)[0]
+        assert leaders is not None
+        return leaders
+
     def highest(self, vote: int = 0) -> int:
         """The highest of the ranks' votes. It waits for them all, but never for a GPU."""
         if not self.connected:
@@ -103,29 +108,24 @@ class World:
     @contextmanager
     def taking_long(self) -> Iterator[None]:
         """Work that each rank may take any time over. A heartbeat tells it from a stall."""
-        working, beating = threading.Event(), threading.Event()
-        working.set()
-        beating.set()
+        if not self.connected:
+            yield
+            return
+        done = threading.Event()
         failures: list[LostPeerError] = []
 
         def beat() -> None:
             try:
-                while beating.is_set() and self.highest(working.is_set()):
-                    time.sleep(_HEARTBEAT_SECONDS if working.is_set() else 0)
+                while self.highest(not done.wait(_HEARTBEAT_SECONDS)):
+                    pass
             except LostPeerError as error:
                 failures.append(error)
 
         heart = threading.Thread(target=beat, daemon=True)
-        if self.connected:
-            heart.start()
-        try:
-            yield
-        except BaseException:
-            beating.clear()
-            raise
-        working.clear()
-        if self.connected:
-            heart.join()
+        heart.start()
+        yield
+        done.set()
+        heart.join()
         if failures:
             raise failures[0]
 

@@ -6,7 +6,9 @@ from torch import Tensor
 from dlrm.batch import Batch
 from dlrm.model import Noise
 from dlrm.optim import Optimizer
+from dlrm.parallel.graphs import replayed
 from dlrm.parallel.replica import Replica
+from dlrm.parallel.values import WholeValue
 
 
 class Step:
@@ -24,12 +26,17 @@ class Step:
         self.applied = torch.zeros((), dtype=torch.int64, device=device)
         """How many steps have changed the weights."""
         self.loss_sum = torch.zeros((), dtype=torch.float64, device=device)
+        capturable = replica.exchange.capturable
+        self._replayed = replayed(self._train, self.world) if capturable else self._train
 
-    def __call__(self, batch: Batch, number: int) -> None:
+    def __call__(self, batch: Batch, number: int, eagerly: bool = False) -> None:
         """Takes step `number`, from 0, on a global batch that is on the device."""
+        self.set_number(number)
+        (self._train if eagerly else self._replayed)(batch)
+
+    def set_number(self, number: int) -> None:
         self.optimizer.schedule(number)
         self.key.fill_((self.model.config.seed * 0x9E3779B1 + number) % 2**32)
-        self._train(batch)
 
     def _train(self, batch: Batch) -> None:
         replica, world = self.replica, self.world
@@ -60,9 +67,13 @@ class Step:
             return bags, losses.sum() / len(batch)
         return bags, losses @ batch.weights[share] / batch.weights.sum().clamp(min=1e-30)
 
-    @torch.no_grad()
     def score(self, batch: Batch) -> Tensor:
-        """The fp32 logits of this device's share of a global batch."""
-        share = self.world.share(len(batch))
-        bags = self.replica.exchange.lookup(batch, share, torch.float32, training=False)
-        return self.model.logits(batch[share], bags)
+        return self.replica.score(batch)
+
+    def state(self) -> dict[str, dict[str, WholeValue]]:
+        """All that a checkpoint holds of this step: the `weights`, and any `optimizer` state."""
+        state = {"weights": self.replica.weights()}
+        dense, tables = self.optimizer.dense_state, self.optimizer.table_state
+        if dense is not None and tables is not None:
+            state["optimizer"] = self.replica.values(dense, tables)
+        return state

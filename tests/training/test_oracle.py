@@ -21,4 +21,7 @@ def test_recordings_are_reproduced(shared, kernels, devices):
     if 0 < gpus < devices:
         pytest.skip(f"needs {devices} GPUs")
     cases = {"replicated": {"kernels": kernels}}
+    if devices > 1:
+        sharded = {"tables.placement": "sharded", "tables.shard_above_rows": 5}
+        cases["sharded"] = cases["replicated"] | sharded
     assert_reproduced(shared, cases, devices, "cuda" if gpus else "cpu")

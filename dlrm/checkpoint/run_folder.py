@@ -1,0 +1,118 @@
+"""The folder that a run lives in: who may write it, and which checkpoints it keeps."""
+
+import fcntl
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from dlrm.checkpoint.durable import PARTIAL_SUFFIX, discard, remove, write_text
+from dlrm.checkpoint.snapshot import FORMAT, MANIFEST, Checkpoint, DamagedError, check_format
+from dlrm.config import Config, dump_config
+from dlrm.data import Encoder
+from dlrm.errors import DlrmError
+from dlrm.notes import log
+
+_MARKER, _LOCK = "run.json", ".run.lock"
+
+
+class RunFolder:
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path)
+        self.store = self.path / "store"
+        self.checkpoints = self.path / "checkpoints"
+
+    def config(self) -> Config:
+        return self.best().config()
+
+    def encoder(self) -> Encoder:
+        return self.best().encoder()
+
+    def best(self) -> Checkpoint:
+        """The checkpoint that validated best, or else the newest. A checkpoint gives itself."""
+        if (self.path / MANIFEST).exists():
+            return Checkpoint(self.path)
+        self._check_is_run()
+        newest = self.newest(verify=False)
+        if newest is None:
+            raise DlrmError(f"{self.path} has no checkpoint yet")
+        best_step = newest.progress.best_step
+        return newest if best_step is None else Checkpoint(self.checkpoint_path(best_step))
+
+    def newest(self, verify: bool) -> Checkpoint | None:
+        """The newest checkpoint that is whole. Damaged ones are reported and passed over."""
+        paths = self._checkpoint_paths()
+        for path in reversed(paths):
+            try:
+                checkpoint = Checkpoint(path)
+                if verify:
+                    checkpoint.verify()
+            except DamagedError as error:
+                if path == paths[0]:
+                    raise DamagedError(f"{error}, and there is no earlier one") from None
+                log.warning("%s; using the one before it", error)
+            else:
+                return checkpoint
+        return None
+
+    def checkpoint_path(self, step: int) -> Path:
+        return self.checkpoints / f"step-{step:09}"
+
+    @contextmanager
+    def claimed(self) -> Iterator[None]:
+        """Makes the folder a run if it is new or empty, and keeps other jobs out of it."""
+        if self.path.exists() and not self._is_empty():
+            self._check_is_run(", and is not empty: choose another --out")
+        self.path.mkdir(parents=True, exist_ok=True)
+        with (self.path / _LOCK).open("a") as lock:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise DlrmError(f"another job is running in {self.path}") from None
+            if not (self.path / _MARKER).exists():
+                write_text(self.path / _MARKER, json.dumps({"format": FORMAT}) + "\n")
+            yield
+
+    def begin(self, config: Config, step: int) -> None:
+        """Clears the way to train on from `step`. Damaged later checkpoints are set aside."""
+        self.checkpoints.mkdir(exist_ok=True)
+        for folder in self.path, self.checkpoints:
+            for partial in folder.glob(f".*{PARTIAL_SUFFIX}"):
+                remove(partial)
+        for path in self._checkpoint_paths():
+            if path > self.checkpoint_path(step):
+                aside = path.with_name(f"damaged-{path.name}")
+                remove(aside)
+                path.rename(aside)
+        write_text(self.path / "config.yaml", dump_config(config))
+
+    def prune(self, keep: int) -> None:
+        """Removes all but the newest checkpoints, and those that they name as the best."""
+        paths = self._checkpoint_paths()
+        kept = set(paths[-keep:])
+        for path in paths[-keep:]:
+            try:
+                best_step = Checkpoint(path).progress.best_step
+            except DamagedError as error:
+                log.warning("%s", error)
+                continue
+            if best_step is not None:
+                kept.add(self.checkpoint_path(best_step))
+        for path in set(paths) - kept:
+            discard(path)
+
+    def _checkpoint_paths(self) -> list[Path]:
+        return sorted(self.checkpoints.glob("step-" + "[0-9]" * 9))
+
+    def _is_empty(self) -> bool:
+        """Apart from what a job leaves when it is killed while claiming the folder."""
+        ours = (_LOCK, f".{_MARKER}.")
+        return self.path.is_dir() and all(p.name.startswith(ours) for p in self.path.iterdir())
+
+    def _check_is_run(self, advice: str = "") -> None:
+        try:
+            version = int(json.loads((self.path / _MARKER).read_bytes())["format"])
+        except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError):
+            problem = "is not a run folder" if self.path.exists() else "does not exist"
+            raise DlrmError(f"{self.path} {problem}{advice}") from None
+        check_format(version, self.path)

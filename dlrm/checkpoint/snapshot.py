@@ -1,0 +1,182 @@
+"""One checkpoint: a folder with all that it takes to score, or to go on training."""
+
+import json
+import zlib
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import torch
+from pydantic import BaseModel
+
+from dlrm.checkpoint.durable import staged, write_text
+from dlrm.checkpoint.tensor_file import TensorFile, Value, blocks, header, raw
+from dlrm.config import Config, dump_config, load_config
+from dlrm.data import Encoder
+from dlrm.errors import DlrmError
+
+FORMAT = 1
+MANIFEST = "checkpoint.json"
+
+
+class DamagedError(DlrmError):
+    """A checkpoint's files are not what was written."""
+
+
+class NotFiniteError(DlrmError):
+    """The value that it names holds an infinity or a NaN, and so was not saved."""
+
+
+class Progress(BaseModel):
+    """Where a run stands. Every random draw follows from this and the seed."""
+
+    step: int = 0
+    epoch: int = 0
+    rows: int = 0
+    """Rows consumed in this epoch."""
+    best_step: int | None = None
+    best: dict[str, float | int | None] = {}
+    """The validation metrics at `best_step`."""
+    validated_step: int | None = None
+    plateau_loss: float | None = None
+    """The log loss that early stopping wants beaten."""
+    stale_validations: int = 0
+
+
+class _Manifest(BaseModel):
+    format: int = FORMAT
+    progress: Progress
+    data_fingerprint: str
+    files: dict[str, tuple[int, int]]
+    """Each file's size and CRC-32."""
+    crc: int = 0
+    """Of the other fields."""
+
+    def checksum(self) -> int:
+        return zlib.crc32(json.dumps(self.model_dump(exclude={"crc"}), sort_keys=True).encode())
+
+
+def check_format(version: int, path: Path) -> None:
+    if version > FORMAT:
+        raise DlrmError(
+            f"{path} has format {version}, from a newer dlrm; this one reads up to {FORMAT}: "
+            "upgrade dlrm-trainer"
+        )
+
+
+class Checkpoint:
+    def __init__(self, path: Path) -> None:
+        """Opens a checkpoint, checking its files' sizes but not reading them."""
+        self.path = path
+        try:
+            fields = json.loads((path / MANIFEST).read_bytes())
+            check_format(fields["format"], path)
+            manifest = _Manifest.model_validate(fields)
+        except (FileNotFoundError, ValueError, KeyError, TypeError) as error:
+            raise self._damaged(f"{MANIFEST} is missing or unreadable") from error
+        if manifest.crc != manifest.checksum():
+            raise self._damaged(f"{MANIFEST} fails its checksum")
+        self.progress, self.data_fingerprint = manifest.progress, manifest.data_fingerprint
+        self._files = manifest.files
+        for name, (size, _) in self._files.items():
+            # Scoring needs no optimizer state, so people may leave it behind.
+            if name != "optimizer.safetensors" and _size(path / name) != size:
+                raise self._damaged(f"{name} is missing or has the wrong size")
+
+    def verify(self) -> None:
+        """Reads every file and compares its checksum."""
+        paths = [self.path / name for name in self._files]
+        with ThreadPoolExecutor() as pool:
+            found = list(pool.map(lambda path: path.is_file() and _measure(path), paths))
+        for (name, expected), measured in zip(self._files.items(), found, strict=True):
+            if measured != expected:
+                raise self._damaged(f"{name} is missing or fails its checksum")
+
+    def config(self) -> Config:
+        return load_config(self.path / "config.yaml")
+
+    def encoder(self) -> Encoder:
+        return Encoder.load(self.path / "encoder")
+
+    def tensors(self, part: str) -> TensorFile:
+        """The `weights` or the `optimizer` state."""
+        return TensorFile(self.path / f"{part}.safetensors")
+
+    def restore(self, parts: Mapping[str, Mapping[str, Value]]) -> None:
+        for part, values in parts.items():
+            file = self.tensors(part)
+            for name, value in values.items():
+                file.read_into(name, value)
+
+    def amend(self, progress: Progress) -> None:
+        """Records what has since been learned about these weights, such as their validation."""
+        _write_manifest(self.path, progress, self.data_fingerprint, self._files)
+
+    def _damaged(self, reason: str) -> DamagedError:
+        return DamagedError(f"checkpoint {self.path} is damaged: {reason}")
+
+
+def write_checkpoint(
+    path: Path,
+    config: Config,
+    encoder: Encoder,
+    parts: Mapping[str, Mapping[str, Value]],
+    progress: Progress,
+    data_fingerprint: str,
+) -> None:
+    """Writes the folder whole or not at all. Weights that are not finite are refused."""
+    with staged(path) as folder:
+        folder.mkdir(parents=True)
+        (folder / "config.yaml").write_text(dump_config(config), encoding="utf-8")
+        encoder.save(folder / "encoder")
+        files = {
+            file.relative_to(folder).as_posix(): _measure(file)
+            for file in sorted(folder.rglob("*"))
+            if file.is_file()
+        }
+        for part, values in parts.items():
+            name = f"{part}.safetensors"
+            files[name] = _write_tensors(folder / name, values)
+        _write_manifest(folder, progress, data_fingerprint, files)
+
+
+def assist_checkpoint(parts: Mapping[str, Mapping[str, Value]]) -> None:
+    """What the ranks that do not write do meanwhile: reading a sharded value takes them all."""
+    for values in parts.values():
+        for _ in blocks(values):
+            pass
+
+
+def _write_manifest(
+    folder: Path, progress: Progress, data_fingerprint: str, files: dict[str, tuple[int, int]]
+) -> None:
+    manifest = _Manifest(progress=progress, data_fingerprint=data_fingerprint, files=files)
+    manifest.crc = manifest.checksum()
+    write_text(folder / MANIFEST, manifest.model_dump_json(indent=2) + "\n")
+
+
+def _write_tensors(path: Path, values: Mapping[str, Value]) -> tuple[int, int]:
+    with path.open("wb") as file, ThreadPoolExecutor(1) as checksummer:
+        start = header(values)
+        file.write(start)
+        crc = zlib.crc32(start)
+        for name, block in blocks(values):
+            if not torch.stack(block.aminmax()).isfinite().all():
+                raise NotFiniteError(name)
+            data = raw(block)
+            next_crc = checksummer.submit(zlib.crc32, data, crc)
+            file.write(data)
+            crc = next_crc.result()
+        return file.tell(), crc
+
+
+def _size(path: Path) -> int | None:
+    return path.stat().st_size if path.is_file() else None
+
+
+def _measure(path: Path) -> tuple[int, int]:
+    crc = 0
+    with path.open("rb") as file:
+        while chunk := file.read(1 << 20):
+            crc = zlib.crc32(chunk, crc)
+        return file.tell(), crc

@@ -1,0 +1,40 @@
+"""The `dlrm` command: flags in, one call, output. Each command imports what it needs when run."""
+
+import sys
+from collections.abc import Sequence
+
+import typer
+
+from dlrm.cli import learn, measure, score
+from dlrm.errors import DlrmError, StoppedError
+from dlrm.notes import show_notes
+
+app = typer.Typer(
+    help="Train DLRM click models on your own log, on any number of devices.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for command in (
+    learn.train,
+    score.evaluate,
+    score.predict,
+    learn.prepare,
+    measure.memory,
+    measure.bench,
+    score.export,
+    learn.generate,
+):
+    app.command()(command)
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    show_notes()
+    try:
+        app(arguments, prog_name="dlrm")
+    except StoppedError as error:
+        print(error, file=sys.stderr)
+        sys.exit(128 + error.signal_number)
+    except (DlrmError, OSError) as error:
+        sys.exit(f"error: {error}")

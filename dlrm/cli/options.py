@@ -1,0 +1,55 @@
+"""The flags that several commands share, and the config keys that they set."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from typer import Argument, Option
+
+from dlrm.config import Config, DeviceKind, Precision, load_settings, parse_assignments
+
+ConfigFile = Annotated[Path | None, Argument(metavar="[CONFIG]", help="A YAML config.")]
+Run = Annotated[Path, Argument(metavar="RUN", help="A run folder, or one of its checkpoints.")]
+File = Annotated[str, Argument(metavar="FILE", help="A file, a folder or a glob.")]
+
+Train = Annotated[
+    list[str] | None, Option("--train", help="A file, folder, glob or store. Repeatable.")
+]
+Valid = Annotated[
+    list[str] | None, Option("--valid", help="Validation data. By default a tenth is held out.")
+]
+Label = Annotated[str | None, Option("--label", help="The column to predict.")]
+Categorical = Annotated[
+    list[str] | None, Option("--categorical", metavar="A,B", help="Columns of ids.")
+]
+Numeric = Annotated[
+    list[str] | None, Option("--numeric", metavar="A,B", help="Columns of numbers.")
+]
+Lists = Annotated[
+    list[str] | None, Option("--lists", metavar="A,B", help="Columns of lists of ids.")
+]
+Ignore = Annotated[
+    list[str] | None, Option("--ignore", metavar="A,B", help="Columns to leave out.")
+]
+
+Device = Annotated[DeviceKind | None, Option("--device", help="auto is cuda where there is a GPU.")]
+Devices = Annotated[int | None, Option("--devices", min=1, help="GPUs, or CPU processes.")]
+BatchSize = Annotated[
+    int | None, Option("--batch-size", min=1, help="Samples per step, over all devices.")
+]
+Seed = Annotated[int | None, Option("--seed", min=0, help="Decides every random draw.")]
+Set = Annotated[
+    list[str] | None, Option("--set", metavar="KEY=VALUE", help="Any config key. Repeatable.")
+]
+Json = Annotated[bool, Option("--json", help="Print JSON.")]
+ScoringPrecision = Annotated[Precision, Option("--precision", help="bf16 is faster on a GPU.")]
+Quantize = Annotated[
+    Literal["int8"] | None, Option("--quantize", help="Hold the tables in a quarter of the memory.")
+]
+
+
+def build_config(path: Path | Config | None, assignments: list[str] | None, **flags: Any) -> Config:
+    """The config file, then `--set`, then the flags that were given, named as in `dlrm.train`."""
+    for role in flags.keys() & {"categorical", "numeric", "lists", "ignore"}:
+        if flags[role] is not None:
+            flags[role] = [name.strip() for names in flags[role] for name in names.split(",")]
+    return load_settings(path, parse_assignments(assignments or []), **flags)

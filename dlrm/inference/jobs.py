@@ -1,0 +1,117 @@
+"""`dlrm predict` and `dlrm evaluate`, as each of their ranks runs them."""
+
+import glob
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+from dlrm.batch import Batch
+from dlrm.checkpoint import Checkpoint, RunFolder
+from dlrm.config import Config, load_config
+from dlrm.data import READING_KEYS
+from dlrm.errors import DlrmError
+from dlrm.inference.output import score_writer
+from dlrm.inference.predictor import Predictor
+from dlrm.inference.scorer import Scorer
+from dlrm.inference.weights import load_model, scoring_config
+from dlrm.kernels import kernel_name
+from dlrm.memory.capacity import free_and_total
+from dlrm.model import DLRM, checked_dtype
+from dlrm.notes import show_notes
+from dlrm.parallel.replica import Replica
+from dlrm.parallel.world import World
+
+Job = dict[str, Any]
+"""A command's flags by name."""
+
+_HARDWARE_KEYS = ("kernels", "tables.placement", "tables.shard_above_rows")
+_MOST_FOR_REPLICAS = 0.9
+"""The share of a GPU's free memory that whole tables may take before they are sharded."""
+
+
+def evaluate_file(world: World, job: Job) -> dict[str, Any]:
+    return _predictor(world, job).evaluate(job["file"], job["by"], job["user"], job["batch_size"])
+
+
+def predict_file(world: World, job: Job) -> int:
+    """Writes the scores, and returns how many there are."""
+    out, keep = Path(job["out"]), job["keep"]
+    names = [*keep, "probability"]
+    if len(set(names)) < len(names):
+        raise DlrmError(f"the output's columns would repeat a name: {', '.join(names)}")
+    _check_is_not_input(out, job["file"])
+    predictor = _predictor(world, job)
+    blocks = predictor.scan(job["file"], keep, batch_size=job["batch_size"])
+    if not world.is_leader:
+        return sum(len(logits) for logits, _, _ in blocks)
+    rows, separator = 0, predictor.encoder.settings.list_separator
+    with (
+        score_writer(out, names, separator) as write,
+        tqdm(unit=" rows", unit_scale=True, disable=None, leave=False) as bar,
+    ):
+        for logits, _, kept in blocks:
+            write(pa.table([*kept.columns, logits.sigmoid().numpy()], names=names))
+            rows += len(logits)
+            bar.update(len(logits))
+    return rows
+
+
+def _check_is_not_input(out: Path, source: str) -> None:
+    if out.is_dir():
+        raise DlrmError(f"--out {out} is a folder: name a file")
+    inputs = [Path(path).resolve() for path in (source, *glob.glob(source, recursive=True))]  # noqa: PTH207
+    if any(out.resolve().is_relative_to(path) for path in inputs):
+        raise DlrmError(f"--out {out} would become part of the input {source}: write it elsewhere")
+
+
+def _predictor(world: World, job: Job) -> Predictor:
+    show_notes(speaking=world.is_leader)
+    checkpoint = RunFolder(job["run"]).best()
+    encoder, config = checkpoint.encoder(), _configured(checkpoint, job["set"])
+    reading = load_config(None, job["set"]).data
+    model = DLRM.unallocated(encoder.shape, config)
+    if _wants_sharding(model, world, job["quantize"]):
+        dtype = checked_dtype(job["precision"], kernel_name(config.kernels, world.device.type))
+        replica = Replica(model, world, sharded=True)
+        with world.taking_long():
+            checkpoint.restore({"weights": replica.weights()})
+        logits = _gathered(world, lambda batch: replica.score(batch, dtype))
+    else:
+        with world.taking_long():
+            model = load_model(checkpoint, encoder.shape, config, world.device, job["quantize"])
+        scorer = Scorer(model, job["precision"])
+        logits = _gathered(world, lambda batch: scorer.logits(batch[world.share(len(batch))]))
+    return Predictor(model, encoder, logits, world.device, reading)
+
+
+def _configured(checkpoint: Checkpoint, overrides: dict[str, Any]) -> Config:
+    config = load_config(scoring_config(checkpoint), overrides)
+    allowed = [*_HARDWARE_KEYS, *(f"data.{key}" for key in READING_KEYS)]
+    for key in overrides.keys() - set(allowed):
+        raise DlrmError(f"{key} was fixed by training; scoring takes {', '.join(allowed)}")
+    return config
+
+
+def _wants_sharding(model: DLRM, world: World, quantization: str | None) -> bool:
+    placement = model.config.tables.placement
+    if placement == "sharded" and quantization:
+        raise DlrmError("--quantize works on whole tables: drop it or tables.placement=sharded")
+    # CPU processes share one mapped copy, so only GPUs can gain from sharding.
+    if placement != "auto" or world.size == 1 or quantization or world.device.type == "cpu":
+        return placement == "sharded"
+    free = min(world.gather(free_and_total(world.device, world.local_size)[0]))
+    return model.tables.weight.nbytes > _MOST_FOR_REPLICAS * free
+
+
+def _gathered(world: World, share_logits: Callable[[Batch], Tensor]) -> Callable[[Batch], Tensor]:
+    """A whole batch's logits, from each device's share of them."""
+    if world.size == 1:
+        return share_logits
+    return lambda batch: torch.cat(
+        [torch.from_numpy(part) for part in world.gather(share_logits(batch).cpu().numpy())]
+    )

@@ -1,0 +1,100 @@
+"""`dlrm.load`: a trained model together with its encoder."""
+
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from dlrm.batch import Batch
+from dlrm.checkpoint import RunFolder
+from dlrm.config import DataConfig, DeviceKind, Precision
+from dlrm.data import Encoder, Scan
+from dlrm.inference.evaluation import Scored, columns_needed, evaluate
+from dlrm.inference.scorer import Scorer
+from dlrm.inference.weights import Quantization, load_model, scoring_config
+from dlrm.model import DLRM
+from dlrm.notes import tell
+from dlrm.parallel.feed import feed
+from dlrm.parallel.worker import choose_device
+
+Rows = Any
+"""A path or glob, an Arrow table, a pandas or Polars frame, a dict of columns, or rows as dicts."""
+
+
+def default_batch_size(device: torch.device) -> int:
+    return 32_768 if device.type == "cuda" else 2048
+
+
+class Predictor:
+    """Scores raw rows. Several threads may call it at once."""
+
+    def __init__(
+        self,
+        model: DLRM,
+        encoder: Encoder,
+        logits: Callable[[Batch], Tensor],
+        device: torch.device,
+        reading: DataConfig | None = None,
+    ) -> None:
+        self.model, self.encoder, self.device = model, encoder, device
+        self._logits, self._reading = logits, reading
+
+    def predict(self, rows: Rows, batch_size: int | None = None) -> NDArray[np.float32]:
+        """Each row's probability of a click, in order.
+
+        In a dict of columns a lone value stands for a whole column, so a dict of those is one row.
+        """
+        if isinstance(rows, Mapping) and self.encoder.is_row(rows):
+            rows = [rows]
+        if isinstance(rows, list | tuple) and all(isinstance(row, Mapping) for row in rows):
+            return self._score(self.encoder.encode_rows(rows), batch_size).sigmoid_().numpy()
+        blocks = [logits.sigmoid_() for logits, _, _ in self.scan(rows, batch_size=batch_size)]
+        return torch.cat([torch.empty(0), *blocks]).numpy()
+
+    def evaluate(
+        self,
+        rows: Rows,
+        by: str | None = None,
+        user: str | None = None,
+        batch_size: int | None = None,
+    ) -> dict[str, Any]:
+        """The metrics on labelled rows; also for each value of `by`, and the AUC within a `user`."""
+        return evaluate(self.scan(rows, columns_needed(by, user), True, batch_size), by, user)
+
+    def scan(
+        self,
+        rows: Rows,
+        keep: Sequence[str] = (),
+        labelled: bool = False,
+        batch_size: int | None = None,
+    ) -> Iterator[Scored]:
+        """The rows' logits block by block, in flat memory."""
+        scan = Scan(self.encoder, rows, labelled=labelled, keep=keep, settings=self._reading)
+        for batch, kept in scan:
+            yield self._score(batch, batch_size), batch, kept
+        for note in scan.notes:
+            tell(note)
+
+    def _score(self, block: Batch, batch_size: int | None) -> Tensor:
+        size = batch_size or default_batch_size(self.device)
+        batches = (block[start : start + size] for start in range(0, max(len(block), 1), size))
+        logits = [self._logits(batch) for batch in feed(batches, self.device)]
+        joined = (logits[0] if len(logits) == 1 else torch.cat(logits)).cpu()
+        return joined + self.encoder.logit_offset if self.encoder.logit_offset else joined
+
+
+def load(
+    run: str | os.PathLike[str],
+    device: DeviceKind = "cpu",
+    precision: Precision = "fp32",
+    quantize: Quantization = None,
+) -> Predictor:
+    """A run's best checkpoint, or the checkpoint that `run` names, ready to score."""
+    checkpoint = RunFolder(os.fspath(run)).best()
+    encoder, place = checkpoint.encoder(), choose_device(device)
+    model = load_model(checkpoint, encoder.shape, scoring_config(checkpoint), place, quantize)
+    return Predictor(model, encoder, Scorer(model, precision).logits, place)

@@ -1,0 +1,137 @@
+"""How sharded tables are read and get their gradients: all-to-all with the rows' owners."""
+
+import itertools
+
+import torch
+from torch import Tensor
+
+from dlrm.batch import Batch
+from dlrm.kernels import Kernels, RowGradient, RowGroups
+from dlrm.kernels.allocation import zeros
+from dlrm.model import Tables
+from dlrm.parallel.exchange import summed_gradient
+from dlrm.parallel.values import ShardedValue, WholeValue
+from dlrm.parallel.world import World
+
+
+class ShardedExchange:
+    """Large tables are dealt out by row, as `ShardedValue` says. Small ones stay on every device.
+
+    Each step a device fetches its share's distinct rows into a working table, whose *slots* run by
+    owner with the small tables' rows last. Their summed gradients go back the way they came.
+    """
+
+    capturable = False
+
+    def __init__(self, tables: Tables, world: World, kernels: Kernels, above_rows: int) -> None:
+        self.tables, self.world, self.kernels = tables, world, kernels
+        self._holders = [world.size if table.rows > above_rows else 1 for table in tables.shapes]
+        held = [-(-table.rows // n) for table, n in zip(tables.shapes, self._holders, strict=True)]
+        self._starts = [0, *itertools.accumulate(held)]
+        self.local_rows = self._starts[-1]
+        self._all_rows = len(tables.weight)
+        self._layout = torch.tensor([self._starts[:-1], self._holders], device=world.device).long()
+
+    def values(self, storage: Tensor) -> dict[str, WholeValue]:
+        """Each table's part of `storage`, which is the weights or their optimizer state."""
+        parts = storage.tensor_split(self._starts[1:-1])
+        return {
+            table.name: ShardedValue(part, table.rows, self.world) if n > 1 else WholeValue(part)
+            for table, part, n in zip(self.tables.shapes, parts, self._holders, strict=False)
+        }
+
+    def lookup(self, batch: Batch, share: slice, dtype: torch.dtype, training: bool) -> Tensor:
+        """The summed bags of this device's share of a global batch."""
+        mine = batch[share]
+        ids, offsets = mine.ids, mine.offsets
+        if offsets is not None:
+            ids, offsets = ids[int(offsets[0]) : int(offsets[-1])], offsets - offsets[0]
+        slots, wanted = self._assign_slots(self.kernels.locate(ids, offsets, self.tables.starts))
+        working = self._fetch(wanted)
+        if training:
+            self._slot_groups = _trimmed(self.kernels.group(slots, offsets, len(working)))
+            self._small_touched = self._small_rows_of(batch)
+        return self.kernels.lookup(working, None, slots, offsets, dtype)
+
+    def reduce(self, bag_gradients: Tensor) -> list[RowGradient]:
+        """The last lookup's gradient for the rows held here. Ready after `world.finish_sums`."""
+        sums = self.kernels.sum_rows(RowGradient(self._slot_groups, bag_gradients))
+        fetched = sum(self._asked)
+        returned = zeros((len(self._served), self.tables.dim), sums.dtype, sums.device)
+        self.world.all_to_all(sums[:fetched], self._asked, returned, self._asked_here)
+        groups = _trimmed(self.kernels.group(self._served, None, self._all_rows))
+        gradients = [RowGradient(groups, returned)]
+
+        if len(touched := self._small_touched):
+            small_sums = sums.new_zeros(len(touched), self.tables.dim)
+            small_sums[torch.searchsorted(touched, self._small_wanted)] = sums[fetched:]
+            self.world.start_sum(small_sums)
+            gradients.append(summed_gradient(touched, touched.new_tensor(len(touched)), small_sums))
+        return [self._localized(gradient) for gradient in gradients]
+
+    def _assign_slots(self, rows: Tensor) -> tuple[Tensor, list[Tensor]]:
+        """Each id's slot, and the distinct rows wanted of each owner and then of the small tables."""
+        groups = _trimmed(self.kernels.group(rows, None, self._all_rows))
+        owners, order = self._owners(groups.rows).sort(stable=True)
+        slot_of_group = torch.empty_like(order)
+        slot_of_group[order] = torch.arange(len(order), device=order.device)
+        slots = torch.empty_like(rows)
+        slots[groups.bags] = slot_of_group.repeat_interleave(groups.starts.diff())
+        counts = owners.bincount(minlength=self.world.size + 1).tolist()
+        return slots, list(groups.rows[order].split(counts))
+
+    def _fetch(self, wanted: list[Tensor]) -> Tensor:
+        """The working table. Meanwhile this device serves the rows that it owns."""
+        world, weight = self.world, self.tables.weight
+        *requests, self._small_wanted = wanted
+        self._asked = [len(request) for request in requests]
+        counts, one_each = torch.tensor(self._asked, device=world.device), [1] * world.size
+        counts_here = torch.empty_like(counts)
+        world.all_to_all(counts, one_each, counts_here, one_each)
+        self._asked_here = counts_here.tolist()
+        self._served = counts.new_empty(sum(self._asked_here))
+        world.all_to_all(torch.cat(requests), self._asked, self._served, self._asked_here)
+
+        fetched = sum(self._asked)
+        working = zeros((sum(map(len, wanted)), self.tables.dim), weight.dtype, world.device)
+        world.all_to_all(self._read(self._served), self._asked_here, working[:fetched], self._asked)
+        working[fetched:] = self._read(self._small_wanted)
+        return working
+
+    def _small_rows_of(self, batch: Batch) -> Tensor:
+        """The small tables' rows that the global batch touches. All devices get the same answer."""
+        if 1 not in self._holders:
+            return self._small_wanted
+        rows = self.kernels.locate(batch.ids, batch.offsets, self.tables.starts)
+        touched = _trimmed(self.kernels.group(rows, batch.offsets, self._all_rows)).rows
+        return touched[self._owners(touched) == self.world.size]
+
+    def _read(self, rows: Tensor) -> Tensor:
+        weight = self.tables.weight
+        return self.kernels.lookup(weight, None, self._local(rows), None, weight.dtype)
+
+    def _localized(self, gradient: RowGradient) -> RowGradient:
+        rows = gradient.groups.rows
+        groups = gradient.groups._replace(rows=self._local(rows))
+        return gradient._replace(groups=groups, noise_rows=rows)
+
+    def _split(self, rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Each row's id, where its table starts on a device, and how many devices share it."""
+        tables = torch.searchsorted(self.tables.starts[1:], rows, right=True)
+        local_starts, holders = (values.index_select(0, tables) for values in self._layout)
+        return rows - self.tables.starts.index_select(0, tables), local_starts, holders
+
+    def _owners(self, rows: Tensor) -> Tensor:
+        """The rank that holds each row, or the world's size where all of them do."""
+        ids, _, holders = self._split(rows)
+        return torch.where(holders > 1, ids % holders, self.world.size)
+
+    def _local(self, rows: Tensor) -> Tensor:
+        """Where its owner keeps each row."""
+        ids, local_starts, holders = self._split(rows)
+        return local_starts + ids // holders
+
+
+def _trimmed(groups: RowGroups) -> RowGroups:
+    count = int(groups.count)
+    return groups._replace(rows=groups.rows[:count], starts=groups.starts[: count + 1])

@@ -1,0 +1,189 @@
+"""The training loop, and what happens between its steps."""
+
+import math
+import signal
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+from dlrm.batch import Batch
+from dlrm.checkpoint import Checkpoint, Progress, RunFolder
+from dlrm.checkpoint.snapshot import NotFiniteError, assist_checkpoint, write_checkpoint
+from dlrm.config import Config
+from dlrm.data import Store
+from dlrm.errors import DlrmError, StoppedError
+from dlrm.metrics import Tally
+from dlrm.optim import rate_factor
+from dlrm.parallel.feed import feed
+from dlrm.parallel.graphs import replayed
+from dlrm.parallel.signals import on_stop_signals
+from dlrm.training.divergence import diverged, find_culprit
+from dlrm.training.profile import PROFILED_STEPS, profiled
+from dlrm.training.reporter import Reporter
+from dlrm.training.step import Step
+from dlrm.training.stopping import is_finished, last_step, record_validation
+
+_SAVE = 1
+"""A rank's vote for a checkpoint. A signal's number, which is higher, is a vote to stop as well."""
+_LEAST_VALIDATION_BATCH = 2048
+
+
+class Loop:
+    """Trains from `progress` until the run is finished. Every rank runs one, in lockstep."""
+
+    def __init__(self, step: Step, store: Store, run: RunFolder, progress: Progress) -> None:
+        self.step, self.store, self.run, self.progress = step, store, run, progress
+        self.world = step.world
+        self.config: Config = step.model.config
+        training = self.config.training
+        assert training.batch_size and training.valid_every_steps
+        self.batch_size, self.valid_every_steps = training.batch_size, training.valid_every_steps
+        self.last_step = last_step(self.config, len(store.train))
+        self._first_step = self._logged_step = progress.step
+        self._unlogged_samples = 0
+        self._saved_at = time.monotonic()
+        self._signal = 0
+        self._stop_signal = 0
+        replica = step.replica
+        capturable = replica.exchange.capturable
+        self._score = replayed(replica.score, self.world) if capturable else replica.score
+        self._reporter: Reporter | None = None
+
+    def train(self) -> None:
+        progress, profiling = self.progress, self.config.training.profile
+        with ExitStack() as stack, ExitStack() as profiler:
+            stack.enter_context(on_stop_signals(lambda number: setattr(self, "_signal", number)))
+            if self.world.is_leader:
+                self._reporter = Reporter(self.run.path, self.config, progress, self.last_step)
+                stack.callback(self._reporter.close)
+            if profiling:
+                profiler.enter_context(profiled(self.step, self.run.path / "profile"))
+            if progress.step and self._validation_is_due():
+                self._after_step()
+            while not self._is_finished():
+                for batch in self._batches(progress.epoch, progress.rows):
+                    self.step(batch, progress.step, eagerly=profiling)
+                    self._advance(len(batch))
+                    if profiling and progress.step == self._first_step + PROFILED_STEPS:
+                        profiler.close()
+                        profiling = False
+                    self._after_step()
+                    if self._is_finished():
+                        break
+
+    def _batches(self, epoch: int, start: int) -> Iterator[Batch]:
+        shuffle = (self.config.seed, epoch) if self.config.training.shuffle else None
+        return feed(self.store.train.batches(self.batch_size, start, shuffle), self.world.device)
+
+    def _advance(self, samples: int) -> None:
+        progress = self.progress
+        progress.step += 1
+        progress.rows += samples
+        self._unlogged_samples += samples
+        if progress.rows == len(self.store.train):
+            progress.epoch, progress.rows = progress.epoch + 1, 0
+
+    def _after_step(self) -> None:
+        step, every_steps = self.progress.step, self.config.checkpoint.every_steps
+        saving = self._vote() or bool(every_steps and step % every_steps == 0)
+        validating = self._validation_is_due()
+        if validating or step % self.config.training.log_every_steps == 0:
+            self._log()
+        if validating:
+            with self._off_the_clock():
+                saving |= self._validate()
+        if saving or self._stop_signal or self._is_finished():
+            self._check_finite()
+            with self._off_the_clock():
+                self._save()
+        if self._stop_signal:
+            name = signal.Signals(self._stop_signal).name
+            message = f"stopped by {name} and saved at step {step}; the same command resumes"
+            raise StoppedError(message, self._stop_signal)
+
+    def _vote(self) -> bool:
+        """Whether any rank wants a checkpoint. Signals and clocks differ, but all must act alike."""
+        overdue = time.monotonic() - self._saved_at > 60 * self.config.checkpoint.every_minutes
+        vote = self.world.highest(self._signal or _SAVE * overdue)
+        if vote > _SAVE:
+            self._stop_signal = vote
+        return bool(vote)
+
+    def _is_finished(self) -> bool:
+        return is_finished(self.config, self.progress, len(self.store.train))
+
+    def _validation_is_due(self) -> bool:
+        step = self.progress.step
+        wanted = step % self.valid_every_steps == 0 or step >= self.last_step
+        return wanted and step != self.progress.validated_step
+
+    def _check_finite(self) -> None:
+        if not self.step.finite:
+            number = self._first_step + int(self.step.applied)
+            epoch, batches = divmod(number, math.ceil(len(self.store.train) / self.batch_size))
+            batch = next(self._batches(epoch, batches * self.batch_size))
+            raise diverged(number + 1, find_culprit(self.step, batch, number))
+
+    def _log(self) -> None:
+        self._check_finite()
+        steps, optimizer = self.progress.step - self._logged_step, self.config.optimizer
+        if self._reporter and steps:
+            lr = optimizer.lr * rate_factor(optimizer, self.progress.step - 1)
+            self._reporter.training(float(self.step.loss_sum) / steps, self._unlogged_samples, lr)
+        self.step.loss_sum.zero_()
+        self._logged_step, self._unlogged_samples = self.progress.step, 0
+
+    def _validate(self) -> bool:
+        """Whether the weights are the best so far. A signal puts it off until the run resumes."""
+        tally, offset = Tally(), self.store.encoder.logit_offset
+        batches = self.store.valid.batches(max(self.batch_size, _LEAST_VALIDATION_BATCH))
+        for batch in feed(batches, self.world.device):
+            self._vote()
+            if self._stop_signal:
+                return False
+            tally.add(self._score(batch) + offset, batch[self.world.share(len(batch))])
+        tally = Tally.combined(self.world.gather(tally))
+        metrics, step = tally.metrics(), self.progress.step
+        if not math.isfinite(metrics["log_loss"] or 0):
+            raise diverged(step, f"the validation loss after {self.world.scope()}top")
+        is_best = record_validation(self.progress, metrics, step % self.valid_every_steps == 0)
+        if self._reporter and metrics["log_loss"] is not None:
+            self._reporter.validation(tally, is_best)
+        return is_best
+
+    def _save(self) -> None:
+        progress, state = self.progress, self.step.state()
+        path = self.run.checkpoint_path(progress.step)
+        # Only a resumed run is ever asked to save at its first step, which it has on disk.
+        is_saved = progress.step == self._first_step
+        with self.world.taking_long():
+            if not self.world.is_leader:
+                assist_checkpoint({} if is_saved else state)
+            elif is_saved:
+                Checkpoint(path).amend(progress)
+            else:
+                try:
+                    write_checkpoint(
+                        path,
+                        self.config,
+                        self.store.encoder,
+                        state,
+                        progress,
+                        self.store.fingerprint,
+                    )
+                except NotFiniteError as error:
+                    raise diverged(progress.step, f"{self.world.scope()}{error}") from None
+                except OSError as error:
+                    raise DlrmError(
+                        f"could not write {path}: {error.strerror or error}. Earlier checkpoints "
+                        "are whole, and the same command resumes from them"
+                    ) from None
+                self.run.prune(self.config.checkpoint.keep)
+        self._saved_at = time.monotonic()
+
+    @contextmanager
+    def _off_the_clock(self) -> Iterator[None]:
+        start = time.perf_counter()
+        yield
+        if self._reporter:
+            self._reporter.pause(time.perf_counter() - start)

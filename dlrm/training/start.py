@@ -1,0 +1,103 @@
+"""`dlrm.train`. It imports no torch, so the processes that it starts need not wait for that."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from dlrm.config import Config, DeviceKind, load_config, load_settings
+from dlrm.errors import DlrmError
+from dlrm.parallel.launch import launch
+
+Source = Any
+"""A file, folder, glob or store; a list of those; or a table, a frame or a dict of columns."""
+
+
+@dataclass(frozen=True)
+class TrainedRun:
+    """A finished run. It stands for its folder's path, so `dlrm.load` takes it."""
+
+    path: Path
+    steps: int
+    best_step: int | None
+    metrics: dict[str, float | int | None]
+    """On the validation rows, at `best_step`."""
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+
+def train(
+    config: str | Path | Config | Mapping[str, Any] | None = None,
+    *,
+    train: Source = None,
+    valid: Source = None,
+    label: str | None = None,
+    out: str | Path | None = None,
+    devices: int | None = None,
+    device: DeviceKind | None = None,
+    batch_size: int | None = None,
+    epochs: int | None = None,
+    max_steps: int | None = None,
+    seed: int | None = None,
+    categorical: Sequence[str] | None = None,
+    numeric: Sequence[str] | None = None,
+    lists: Sequence[str] | None = None,
+    ignore: Sequence[str] | None = None,
+    init_from: str | os.PathLike[str] | None = None,
+    set: Mapping[str, Any] | None = None,
+) -> TrainedRun:
+    """Trains a model into the folder `out`, or resumes the run that is there.
+
+    The arguments are the flags of `dlrm train`. `config` is a YAML file or its content, and `set`
+    maps dotted keys to values, as in `{"optimizer.lr": 0.1}`.
+    """
+    job = load_settings(
+        load_config(None, config) if isinstance(config, Mapping) else config,
+        set or {},
+        label=label,
+        out=out and os.fspath(out),
+        devices=devices,
+        device=device,
+        batch_size=batch_size,
+        epochs=epochs,
+        max_steps=max_steps,
+        seed=seed,
+        categorical=categorical,
+        numeric=numeric,
+        lists=lists,
+        ignore=ignore,
+        init_from=init_from and os.fspath(init_from),
+    )
+    if not job.out:
+        raise DlrmError("name the run folder with --out")
+    folder = Path(job.out).absolute()
+    job = load_settings(
+        job,
+        {"out": str(folder)},
+        train=_paths(job.data.train if train is None else train, folder),
+        valid=_paths(job.data.valid if valid is None else valid, folder),
+        init_from=job.training.init_from and str(Path(job.training.init_from).absolute()),
+    )
+    if not job.data.train:
+        raise DlrmError("name the log to train on with --train")
+    progress = launch(
+        "dlrm.training.job:run_job",
+        job.flatten(only_stated=True),
+        job.devices,
+        job.device,
+        job.training.stall_seconds,
+    )
+    return TrainedRun(folder, progress["step"], progress["best_step"], progress["best"])
+
+
+def _paths(source: Source, run_folder: Path) -> list[str]:
+    """Absolute paths, so that the saved config reruns the job from anywhere."""
+    if isinstance(source, str | os.PathLike):
+        source = [source]
+    if isinstance(source, list | tuple) and all(isinstance(s, str | os.PathLike) for s in source):
+        return [str(Path(path).expanduser().absolute()) for path in source]
+    from dlrm.training.frames import keep_frame
+
+    return [str(keep_frame(source, run_folder))]
