@@ -1,5 +1,6 @@
 """Our own training step and scoring path, as `train` and `predict` run them."""
 
+import gc
 import itertools
 
 import torch
@@ -37,6 +38,7 @@ class Ours(System):
     def start_scoring(self) -> None:
         """Ends training, and lets go of what only training needs."""
         del self.step
+        gc.collect()
         if self.sharded:
             return
         del self.replica

@@ -4,6 +4,7 @@ import gc
 import logging
 import pkgutil
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -24,6 +25,7 @@ from dlrm.memory import choose_placement
 from dlrm.memory.accounts import format_bytes
 from dlrm.memory.capacity import free_and_total
 from dlrm.model import DTYPES
+from dlrm.notes import log, show_notes
 from dlrm.parallel.feed import feed
 from dlrm.parallel.world import World
 from dlrm.training.precision import compute_dtype
@@ -52,12 +54,15 @@ def run(world: World, job: dict[str, Any]) -> list[dict[str, Any]]:
     shape = InputShape(dense, tuple(TableShape(*table) for table in tables))
     config, plan = Config.model_validate(job["config"]), Plan.model_validate(job["plan"])
     gc.collect()  # An earlier session's tables hang in reference cycles.
-    session = Session(shape, config, plan, world)
-    try:
-        return [row.model_dump(mode="json") for row in session.rows()]
-    finally:
+    show_notes(world.is_leader)
+    with ExitStack() as cleanup:
+        # FBGEMM logs to the root logger, which would get a handler and repeat each of our notes.
+        logging.root.addHandler(placeholder := logging.NullHandler())
+        cleanup.callback(logging.root.removeHandler, placeholder)
+        session = Session(shape, config, plan, world)
         for system in session.meters:
-            system.close()
+            cleanup.callback(system.close)
+        return [row.model_dump(mode="json") for row in session.rows()]
 
 
 class Session:
@@ -65,7 +70,7 @@ class Session:
         if plan.from_host and world.device.type != "cuda":
             raise DlrmError("--from-host needs a GPU: on a CPU, batches are on the host already")
         self.shape, self.config, self.plan, self.world = shape, config, plan, TimedWorld(world)
-        self.samples = Samples(shape, world.device, config.seed, plan.uniform, plan.ragged)
+        self.source = Samples(shape, world.device, config.seed, plan.uniform, plan.ragged)
         self.dtypes: dict[Mode, torch.dtype] = {
             "train": compute_dtype(config, world.device),
             "predict": DTYPES[plan.predict_precision],
@@ -75,14 +80,14 @@ class Session:
         sharded = choose_placement(shape, config, max(plan.batch_sizes), world)
         self.ours = self._add(partial(Ours, shape, config, plan, self.world, sharded))
         decays = config.optimizer.weight_decay or config.optimizer.table_weight_decay
-        if decays and set(plan.peers) - {"floor"} and world.is_leader:
-            logging.getLogger("dlrm").info("the peers are spared weight decay")
+        if decays and set(plan.peers) - {"floor"}:
+            log.info("the peers are spared weight decay")
         for name in plan.peers:
             try:
                 peer = self._find(name)
                 self._add(partial(peer, self.ours.replica, self.dtypes))
             except UnsupportedError as reason:
-                self._leave_out(name, reason)
+                log.warning("%s is left out: %s", name, reason)
 
     def rows(self) -> Iterator[Row]:
         """Training comes first, so that scoring sees a model that has learned something."""
@@ -122,16 +127,12 @@ class Session:
             raise UnsupportedError(f"it needs {format_bytes(needed)} of {format_bytes(free)} free")
         return peer
 
-    def _leave_out(self, name: str, reason: Exception) -> None:
-        if self.world.is_leader:
-            logging.getLogger("dlrm").warning("%s is left out: %s", name, reason)
-
     def _zero_share(self) -> float:
-        return self.ours.zero_share(self.samples.draw(_SAMPLES_FOR_ZEROS))
+        return self.ours.zero_share(self.source.draw(_SAMPLES_FOR_ZEROS))
 
     def _case(self, mode: Mode, size: int) -> list[Row]:
         """Ours and then each peer. Every round gives them all the same new batches."""
-        batches = [self.samples.draw(size) for _ in range(_WARM_UP_STEPS[self.world.device.type])]
+        batches = [self.source.draw(size) for _ in range(_WARM_UP_STEPS[self.world.device.type])]
         warm_ms = self._warm_up(mode, batches)
         batch_bytes = sum(t.nbytes for t in batches[0].tensors() if t is not None)
         mean_ms = sum(warm_ms.values()) / len(warm_ms)
@@ -145,7 +146,7 @@ class Session:
         entrants = list(warm_ms)
         times: dict[Entrant, list[StepTime]] = {entrant: [] for entrant in entrants}
         for _ in range(self.world.highest(max(rounds, _LEAST_ROUNDS))):
-            batches = [self.samples.draw(size) for _ in range(steps)]
+            batches = [self.source.draw(size) for _ in range(steps)]
             for entrant in entrants:
                 times[entrant] += self._turn(entrant, mode, batches)()
             entrants.append(entrants.pop(0))
@@ -162,7 +163,7 @@ class Session:
             try:
                 turns = {v: self._turn((system, v), mode, batches) for v in system.variants}
             except UnsupportedError as reason:
-                self._leave_out(f"{system.name} at batch {len(batches[0])}", reason)
+                log.warning("%s is left out at batch %d: %s", system.name, len(batches[0]), reason)
                 continue
             with meter.watching():
                 for variant, turn in turns.items():

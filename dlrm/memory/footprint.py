@@ -104,7 +104,7 @@ class Footprint:
         return Layer(
             name="inputs",
             training=Usage(buffers_per_sample=2 * self.devices * (sample + FP32)),
-            inference=Usage(buffers_per_sample=sample),
+            inference=Usage(buffers_per_sample=sample * (self.devices if self.sharded else 1)),
         )
 
     @functools.cached_property

@@ -10,17 +10,18 @@ from dlrm.errors import DlrmError
 
 def find_sizes(config: Config) -> tuple[InputShape, Config]:
     """The sizes of the config's data, or else those it states, and the config sized to suit."""
-    if config.training.init_from is not None:
-        from dlrm.checkpoint.run_folder import RunFolder
+    if not config.data.train and config.training.init_from is None:
+        return stated_shape(config), config
+    # Reading data needs Arrow, which stated sizes can do without.
+    from dlrm.checkpoint.run_folder import RunFolder
+    from dlrm.data import prepare
 
-        return RunFolder(config.training.init_from).encoder().shape, config
-    if config.data.train:
-        from dlrm.data import prepare
-
-        with tempfile.TemporaryDirectory(prefix="dlrm-") as folder:
-            store = prepare(config, Path(folder, "store"))
-            return store.encoder.shape, sized_for(config, len(store.train))
-    return stated_shape(config), config
+    base = RunFolder(config.training.init_from).encoder() if config.training.init_from else None
+    if base is not None and not config.data.train:
+        return base.shape, config
+    with tempfile.TemporaryDirectory(prefix="dlrm-") as folder:
+        store = prepare(config, Path(folder, "store"), base)
+        return store.encoder.shape, sized_for(config, len(store.train))
 
 
 def stated_shape(config: Config) -> InputShape:
