@@ -46,7 +46,7 @@ def test_triton_trains_as_the_reference_does(gpu, ragged):
 def test_bf16_stays_close_to_fp32(gpu, ragged):
     needs_bf16()
     rounded, exact = (train(gpu, SAMPLES, ragged, precision=p) for p in ("bf16", "fp32"))
-    assert 0 < (rounded - exact).norm() / exact.norm() < 1e-2
+    assert 0 < (rounded - exact).abs().max() < 0.01
 
 
 @either_layout

@@ -14,8 +14,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from dlrm.batch import Batch, InputShape, TableShape
+from dlrm.batch import Batch
 from dlrm.config import load_config
+from dlrm.memory.sizes import stated_shape
 from dlrm.model import DLRM
 from dlrm.parallel.replica import Replica
 from dlrm.parallel.world import World
@@ -36,17 +37,23 @@ OTHER_SETTINGS = {
     "model.top": [83],
     "inputs.table_rows": [1000] * 40,
 }
+ONES = {
+    "inputs.dense": 1,
+    "inputs.table_rows": [1],
+    "model.dim": 1,
+    "model.bottom": [],
+    "model.top": [1],
+    "model.dropout": 0.5,
+}
 
 
-def run_step(workload, overrides):
+def run_step(workload, overrides, dtype=torch.bfloat16, samples=65_536):
     config = load_config(ROOT / f"configs/bench/{workload}.yaml", overrides | {"kernels": "triton"})
-    inputs, samples = config.inputs, 2048
-    tables = tuple(TableShape(f"t{t}", rows) for t, rows in enumerate(inputs.table_rows))
-    model = DLRM.unallocated(InputShape(inputs.dense, tables), config)
-    model.compute_dtype = torch.bfloat16
+    inputs, model = config.inputs, DLRM.unallocated(stated_shape(config), config)
+    model.compute_dtype = dtype
     step = Step(Replica(model, World(META)))
     with META:
-        ids, offsets = torch.empty(samples, len(tables), dtype=torch.int32), None
+        ids, offsets = torch.empty(samples, len(inputs.table_rows), dtype=torch.int32), None
         if inputs.ids_per_bag > 1:
             offsets = torch.empty(ids.numel() + 1, dtype=torch.int64)
             ids = ids.new_empty(ids.numel() * inputs.ids_per_bag)
@@ -60,8 +67,10 @@ def run_everything():
     from dlrm.kernels import RowGradient, gpu
 
     for workload in WORKLOADS:
-        for optimizer in "sgd", "rowwise_adagrad":
-            step, batch = run_step(workload, {"optimizer.name": optimizer})
+        # With fp32 gradients, the row update is also the one that follows an all-reduce.
+        for dtype in torch.bfloat16, torch.float32:
+            for optimizer in "sgd", "rowwise_adagrad":
+                step, batch = run_step(workload, {"optimizer.name": optimizer}, dtype)
         # What only several devices and int8 tables launch.
         weight, starts = step.model.tables.weight, step.model.tables.starts
         rows = gpu.locate(batch.ids, batch.offsets, starts)
@@ -69,6 +78,9 @@ def run_everything():
         bags = gpu.lookup(weight.to(torch.int8), scales, rows, batch.offsets, torch.bfloat16)
         gpu.sum_rows(RowGradient(gpu.group(rows, batch.offsets, len(weight)), bags))
     run_step("kaggle", OTHER_SETTINGS)
+    # Triton turns an argument of 1 into a constant, which not all code can take.
+    run_step("kaggle", ONES, samples=1)
+    run_step("kaggle", ONES | {"inputs.ids_per_bag": 2}, samples=1)
 
 
 def compile_everything(capability):
