@@ -26,14 +26,17 @@ class Dropped:
     blank: int = 0
     bad: int = 0
     first_problem: str = ""
+    titles: int = 0
 
     def add(self, other: "Dropped") -> None:
         self.blank += other.blank
         self.bad += other.bad
+        self.titles += other.titles
         self.first_problem = self.first_problem or other.first_problem
 
     def notes(self) -> list[str]:
-        notes = [f"blank rows passed over: {self.blank:,}"] if self.blank else []
+        counts = {"title or comment lines": self.titles, "blank rows": self.blank}
+        notes = [f"{kind} passed over: {count:,}" for kind, count in counts.items() if count]
         if self.bad:
             notes.append(f"bad rows skipped: {self.bad:,}, such as {self.first_problem}")
         return notes

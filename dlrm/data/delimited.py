@@ -14,25 +14,29 @@ from pyarrow import csv
 from dlrm.config import DataConfig
 from dlrm.data.blocks import Block, Dropped
 from dlrm.data.layout import find_layout
-from dlrm.data.text import QUOTED, Chunk, read_chunks, row_pattern
+from dlrm.data.text import CHUNK_BYTES, QUOTED, Chunk, read_chunks, row_pattern
 from dlrm.errors import DlrmError
 
 
 class DelimitedFile:
     def __init__(self, path: Path, settings: DataConfig, expected: Sequence[str]) -> None:
         self.path, self.name, self.settings = path, str(path), settings
-        self.delimiter, self.columns, self.start = find_layout(path, settings, expected)
+        self.delimiter, self.columns, self.start, self.titles = find_layout(
+            path, settings, expected
+        )
+        # A wide file needs larger chunks, or the work per column outweighs the work per cell.
+        self._chunk_bytes = CHUNK_BYTES * (1 + len(self.columns) // 600)
         self._as_text = csv.ConvertOptions(
             column_types=dict.fromkeys(self.columns, pa.string()), check_utf8=False
         )
 
     def blocks(self, columns: Sequence[str]) -> Iterator[Callable[[], Block]]:
-        for chunk in read_chunks(
-            self.path, self.settings.encoding, self.delimiter, self.start, len(self.columns)
-        ):
-            yield functools.partial(self._parse, chunk)
+        encoding = self.settings.encoding
+        chunks = read_chunks(self.path, encoding, self.delimiter, self.start, self._chunk_bytes)
+        for n, chunk in enumerate(chunks):
+            yield functools.partial(self._parse, chunk, 0 if n else self.titles)
 
-    def _parse(self, chunk: Chunk) -> Block:
+    def _parse(self, chunk: Chunk, titles: int) -> Block:
         if not chunk.data.isascii():
             chunk.check_text()
         ragged: list[csv.InvalidRow] = []
@@ -60,7 +64,7 @@ class DelimitedFile:
 
         block = Block(table, where, self._judge(chunk, ragged), self.settings.decimal)
         blank = _blank_rows(table)
-        block.dropped.blank += int(blank.sum())
+        block.dropped.add(Dropped(blank=int(blank.sum()), titles=titles))
         return block.without(blank) if blank.any() else block
 
     def _judge(self, chunk: Chunk, ragged: list[csv.InvalidRow]) -> Dropped:

@@ -7,11 +7,12 @@ import numpy as np
 import pyarrow as pa
 
 from dlrm.config import DataConfig
+from dlrm.data.chance import draw
 from dlrm.data.encoder import Encoder
 from dlrm.data.numeric import Scale, fit_scale
 from dlrm.data.parsing import id_tables
 from dlrm.data.roles import FEWEST_DISTINCT, Roles
-from dlrm.data.split import STATISTICS, Split, draw
+from dlrm.data.split import Split
 from dlrm.data.vocabulary import RESERVED_ROWS, Dictionary, Entries, IdTable, Vocabularies
 from dlrm.errors import DlrmError
 
@@ -124,7 +125,7 @@ class _Census:
         for coded, numbers, train, _ in split.blocks(index):
             self.rows += int(train.sum())
             self.clicks += int(np.count_nonzero(coded.labels[train]))
-            sampled = np.flatnonzero(train & (draw(0, STATISTICS, numbers) < self._rate))
+            sampled = np.flatnonzero(train & (draw(numbers, "statistics") < self._rate))
             self._sample.append(np.vstack([coded.numbers[:, sampled], coded.seconds[:, sampled]]))
             for n, (lengths, codes) in enumerate(coded.by_table()):
                 chosen = train if lengths is None else np.repeat(train, lengths)

@@ -1,5 +1,6 @@
 """Finds a delimited file's separator, its header and its first row."""
 
+import itertools
 import re
 from collections import Counter
 from collections.abc import Sequence
@@ -18,7 +19,7 @@ CRITEO_CATEGORICAL = [f"C{n}" for n in range(1, 27)]
 CRITEO_COLUMNS = ["label", *CRITEO_NUMERIC, *CRITEO_CATEGORICAL]
 
 _DELIMITERS = "\t;,|"
-_LINES_SEEN, _BYTES_SEEN = 64, 1 << 17
+_LINES_SEEN, _BYTES_SEEN, _HEAD_BYTES = 64, 1 << 17, 1 << 20
 
 
 class Layout(NamedTuple):
@@ -26,6 +27,8 @@ class Layout(NamedTuple):
     columns: list[str]
     start: int
     """How many bytes come before the first row."""
+    titles: int
+    """How many lines of title or comment are among them."""
 
 
 class _Line(NamedTuple):
@@ -56,21 +59,24 @@ class _Reading:
     def under(self, header: _Line) -> Layout:
         names = [header.fields[0].removeprefix("# "), *header.fields[1:]]
         named = [name or f"Unnamed: {n}" for n, name in enumerate(names)]
-        return Layout(self.delimiter, named, header.stop)
+        return Layout(self.delimiter, named, header.stop, self.lines.index(header))
 
     def headerless(self, names: list[str]) -> Layout:
         """Titles and comments are passed over, but a ragged first row is left to be reported."""
-        rows = (
-            line.start
-            for line in self.lines
-            if not line.is_comment and sum(map(bool, line.fields)) >= min(2, len(names))
+        titles = list(
+            itertools.takewhile(
+                lambda line: (
+                    len(line.fields) != len(names) and (line.is_comment or len(line.fields) == 1)
+                ),
+                self.lines,
+            )
         )
-        return Layout(self.delimiter, names, next(rows, 0) if len(names) > 1 else 0)
+        return Layout(self.delimiter, names, titles[-1].stop if titles else 0, len(titles))
 
 
 def find_layout(path: Path, settings: DataConfig, expected: Sequence[str]) -> Layout:
     """The header is the line that names the most `expected` columns, or else there is none."""
-    with closing(read_chunks(path, settings.encoding)) as chunks:
+    with closing(read_chunks(path, settings.encoding, size=_HEAD_BYTES)) as chunks:
         head = next(chunks, None)
     if head is None or not head.data.strip():
         raise DlrmError(f"{path} is empty")

@@ -27,7 +27,7 @@ def fit_scale(name: str, values: np.ndarray, transform: Transform, buckets: int)
     edges = _bucket_edges(values, buckets) if buckets else None
     if transform in ("criteo", "none") or not len(values):
         return Scale(name, transform, edges=edges)
-    squeezed = _signed_log(values) if transform == "log" else values
+    squeezed = np.copysign(np.log(1 + np.abs(values)), values) if transform == "log" else values
     spread = squeezed.std() if squeezed.min() < squeezed.max() else 1.0
     # Rounded, so that hosts whose logarithms differ in the last bit fit the same encoder.
     return Scale(name, transform, float(f"{squeezed.mean():.12g}"), float(f"{spread:.9g}"), edges)
@@ -37,32 +37,18 @@ class Scales:
     """Several columns' scales, applied to [columns, rows] at once."""
 
     def __init__(self, scales: Sequence[Scale]) -> None:
-        self.scales = list(scales)
         self.bucketed = [scale for scale in scales if scale.edges is not None]
         self._has_edges = np.array([scale.edges is not None for scale in scales], bool)
-        self._logged = np.array([scale.transform in ("log", "criteo") for scale in scales], bool)
-        settings = [
-            [0 if s.transform == "criteo" else -_LARGEST, s.center, s.spread, _LIMITS[s.transform]]
-            for s in scales
-        ]
-        self._lowest, self._center, self._spread, self._limit = np.reshape(
-            settings, (-1, 4, 1)
-        ).swapaxes(0, 1)
+        self._settings = np.array([_kernel_settings(scale) for scale in scales]).reshape(-1, 5)
         edges = [scale.edges or [] for scale in self.bucketed]
         self._edges = np.full((len(edges), 1 << max(map(len, [[], *edges])).bit_length()), np.nan)
         for padded, column in zip(self._edges, edges, strict=True):
             padded[: len(column)] = column
 
     def dense(self, values: np.ndarray) -> np.ndarray:
-        """A missing value is 0, and no value is infinite."""
-        values = np.minimum(np.maximum(values, self._lowest), _LARGEST)
-        missing = np.isnan(values)
-        values[missing] = 0
-        values[self._logged] = _signed_log(values[self._logged])
-        values -= self._center
-        values /= self._spread
-        values[missing] = 0
-        return np.minimum(np.maximum(values, -self._limit, out=values), self._limit, out=values)
+        from dlrm.kernels import ids
+
+        return ids.scale_numbers(values, self._settings)
 
     def buckets(self, values: np.ndarray) -> np.ndarray:
         from dlrm.kernels import ids
@@ -70,8 +56,10 @@ class Scales:
         return ids.bucket_rows(values[self._has_edges], self._edges)
 
 
-def _signed_log(values: np.ndarray) -> np.ndarray:
-    return np.copysign(np.log1p(np.abs(values)), values)
+def _kernel_settings(scale: Scale) -> list[float]:
+    floor = 0.0 if scale.transform == "criteo" else -_LARGEST
+    logged = scale.transform in ("log", "criteo")
+    return [floor, logged, scale.center, scale.spread, _LIMITS[scale.transform]]
 
 
 def _bucket_edges(values: np.ndarray, buckets: int) -> list[float]:

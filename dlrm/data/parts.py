@@ -56,6 +56,8 @@ class Part:
         self.times: list[list[float] | None] = content["times"]
         """Each timestamp column's range, where it never goes backwards."""
         self.dropped = Dropped(**content["dropped"])
+        self.bytes: int = content["bytes"]
+        """As written. Parts are not flushed to disk, so a power cut may leave less."""
         self._blocks: int = content["blocks"]
 
     def blocks(self) -> Iterator[Coded]:
@@ -84,8 +86,8 @@ def make_part(
     """Parses the file, unless that was done before. `doubted` columns are watched for surprises."""
     reading = settings.model_dump(mode="json", exclude={"train", "valid"})
     folder = work / signature(file_identity(Path(source.name)), reading, hashed)
-    if (folder / "part.json").exists():
-        return Part(folder)
+    if (folder / "part.json").exists() and (part := Part(folder)).bytes == _bytes_in(folder):
+        return part
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(parents=True)
     coder = _Coder(source, settings, hashed, doubted)
@@ -93,7 +95,9 @@ def make_part(
     times: list[list[float] | None] = [[] for _ in settings.timestamps]
     with (
         (folder / "blocks").open("wb") as file,
-        tqdm(desc=Path(source.name).name, unit=" rows", unit_scale=True, **_QUIET_BAR) as bar,
+        tqdm(
+            desc=Path(source.name).name, unit=" rows", unit_scale=True, disable=None, leave=False
+        ) as bar,
     ):
         jobs = source.blocks(list(coder.parser.spelling.values()))
         for coded, lost in map_ahead(coder.code, jobs):
@@ -104,12 +108,19 @@ def make_part(
             rows, blocks = rows + len(coded.labels), blocks + 1
             bar.update(len(coded.labels))
     sizes = coder.save_dictionaries(folder / "ids.arrow")
-    content = {"rows": rows, "blocks": blocks, "tables": coder.tables, "sizes": sizes}
-    write_manifest(folder / "part.json", content | {"times": times, "dropped": asdict(dropped)})
+    content: dict[str, Any] = {
+        "rows": rows,
+        "blocks": blocks,
+        "tables": coder.tables,
+        "sizes": sizes,
+    }
+    content |= {"times": times, "dropped": asdict(dropped), "bytes": _bytes_in(folder)}
+    write_manifest(folder / "part.json", content)
     return Part(folder)
 
 
-_QUIET_BAR: dict[str, Any] = {"disable": None, "leave": False, "delay": 1}
+def _bytes_in(folder: Path) -> int:
+    return sum((folder / name).stat().st_size for name in ("blocks", "ids.arrow"))
 
 
 def _extend(span: list[float] | None, seconds: np.ndarray) -> list[float] | None:

@@ -211,11 +211,14 @@ def _write_rows(
     jobs = [(part, split.blocks(n)) for n, part in enumerate(split.parts)]
     jobs += [(part, map(_all_valid, part.blocks())) for part in valid_parts]
     with writing_rows(out / "train") as train, writing_rows(out / "valid") as valid:
+
+        def write(pair: tuple[Rows, Rows]) -> None:
+            train.write(pair[0])
+            valid.write(pair[1])
+
         for part, blocks in jobs:
             encode = functools.partial(_encode, encoder, _row_maps(encoder, part))
-            for train_rows, valid_rows in map_ahead(encode, blocks):
-                train.write(train_rows)
-                valid.write(valid_rows)
+            list(map_ahead(write, map_ahead(encode, blocks), threads=1))
         return {"train": train.finish(), "valid": valid.finish()}
 
 

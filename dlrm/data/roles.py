@@ -27,6 +27,7 @@ _ENTITIES = (
 )
 _ID_NAME = re.compile(
     rf"(.* )?({_ID_WORDS})( \d+)?|id .*|({_ENTITIES})( ?id| no| number)?|(c|unnamed) \d+|index"
+    r"|\w{3,}(?<![ab])(?<!val)id"  # `orderid`, but not `prepaid`, `maxbid` or `invalid`
 )
 _TIME_NAME = re.compile(r".*(time|date|epoch|created|updated).*|(.* )?(ts|at|dt|t)( .*)?")
 # Also `1,5`, `$1,200` and `12%`: such a column is numeric, and its first value gets a message.
@@ -186,7 +187,8 @@ def _guess(name: str, values: pa.Array, settings: DataConfig) -> tuple[str, str]
     if not nearly_all(_NUMBER) or matching(_DOTTED) > strays:
         return "categorical", ""
     whole = r"^-?\d+(\.0+)?$"
-    if _ID_NAME.fullmatch(words) and nearly_all(whole + r"|[eE]\+\d\d$"):
+    surely_ids = words.rpartition(" ")[2] == "id"
+    if surely_ids or (_ID_NAME.fullmatch(words) and nearly_all(whole + r"|[eE]\+\d\d$")):
         return "categorical", ""
     plain = values.filter(pc.match_substring_regex(values, r"^-?\d+(\.\d+)?$"))
     numbers = cells.as_numbers(plain)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from dlrm.data.chance import shuffled
 from dlrm.data.rows import Rows
 from dlrm.data.threads import map_ahead
 
@@ -56,7 +57,7 @@ class _Shuffle:
 
     def __init__(self, count: int, seed: int, epoch: int) -> None:
         self._count, self._key = count, (seed, epoch)
-        chunks = self._generator(0).permutation(-(-count // CHUNK_ROWS)) * CHUNK_ROWS
+        chunks = shuffled(np.arange(0, count, CHUNK_ROWS), *self._key, "chunks")
         # Windows of even size, since a small last one would be poorly mixed.
         self._windows = np.array_split(chunks, max(-(-len(chunks) // WINDOW_CHUNKS), 1))
         sizes = [np.minimum(count - window, CHUNK_ROWS).sum() for window in self._windows]
@@ -74,9 +75,4 @@ class _Shuffle:
 
     def _shuffled(self, window: int) -> np.ndarray:
         rows = (self._windows[window][:, None] + np.arange(CHUNK_ROWS)).ravel()
-        rows = rows[rows < self._count]
-        self._generator(1 + window).shuffle(rows)
-        return rows
-
-    def _generator(self, stream: int) -> np.random.Generator:
-        return np.random.default_rng([*self._key, stream])
+        return shuffled(rows[rows < self._count], *self._key, "window", window)

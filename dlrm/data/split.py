@@ -7,10 +7,9 @@ from typing import NamedTuple
 import numpy as np
 
 from dlrm.config import DataConfig
+from dlrm.data.chance import draw
 from dlrm.data.parts import Coded, Part
 from dlrm.errors import DlrmError
-
-_HOLDOUT, _NEGATIVES, STATISTICS = range(3)
 
 
 class Sorted(NamedTuple):
@@ -19,15 +18,6 @@ class Sorted(NamedTuple):
     """Each row's place in the whole input."""
     train: np.ndarray
     valid: np.ndarray
-
-
-def draw(seed: int, purpose: int, numbers: np.ndarray) -> np.ndarray:
-    """A value in [0, 1) for each number, from SplitMix64."""
-    start = np.random.SeedSequence([seed, purpose]).generate_state(1, np.uint64)
-    state = start + numbers.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
-    for shift, factor in (30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB):
-        state = (state ^ (state >> np.uint64(shift))) * np.uint64(factor)
-    return (state >> np.uint64(11)).astype(np.int64) * 2.0**-53
 
 
 class Split:
@@ -57,7 +47,7 @@ class Split:
             valid = self._held_out(numbers)
             train = ~valid
             if (rate := self.settings.negative_rate) < 1:
-                train &= (coded.labels > 0) | (draw(self.seed, _NEGATIVES, numbers) < rate)
+                train &= (coded.labels > 0) | (draw(numbers, self.seed, "negatives") < rate)
             yield Sorted(coded, numbers, train, valid)
             start += len(numbers)
 
@@ -67,7 +57,7 @@ class Split:
         # One row from each of `held_out` even stretches: an exact count, with nothing to remember.
         stretch = numbers * self.held_out // self.rows
         first, end = (-(-n * self.rows // self.held_out) for n in (stretch, stretch + 1))
-        chosen = draw(self.seed, _HOLDOUT, stretch) * (end - first)
+        chosen = draw(stretch, self.seed, "holdout") * (end - first)
         return numbers == first + chosen.astype(np.int64)
 
     def _ordered_column(self) -> str | None:

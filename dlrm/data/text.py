@@ -56,11 +56,11 @@ def read_bytes(path: Path, encoding: str, size: int) -> Iterator[bytes]:
 
 
 def read_chunks(
-    path: Path, encoding: str, delimiter: str | None = None, skip: int = 0, width: int = 0
+    path: Path, encoding: str, delimiter: str | None = None, skip: int = 0, size: int = CHUNK_BYTES
 ) -> Generator[Chunk, None, None]:
     """The file after its first `skip` bytes. Given a delimiter, quoted fields stay whole."""
     line, rest = 1, b""
-    for more in read_bytes(path, encoding, min(max(CHUNK_BYTES, width << 12), MAX_ROW_BYTES)):
+    for more in read_bytes(path, encoding, size):
         line += count_lines(more[:skip])
         data, skip = rest + more[skip:], max(0, skip - len(more))
         end = _rows_end(data, delimiter)

@@ -25,7 +25,7 @@ def map_ahead(
     try:
         for item in items:
             pending.append(pool.submit(work, item))
-            if len(pending) >= 2 * threads:
+            if len(pending) >= 3 * threads:
                 yield pending.popleft().result()
         while pending:
             yield pending.popleft().result()

@@ -4,24 +4,29 @@ Text is Arrow's layout: cell `i` is `data[offsets[i]:offsets[i + 1]]`. A diction
 keys in order of arrival, and `slots`, an open-addressing index of positions counted from 1.
 """
 
+import math
+
 import numpy as np
 from numba import njit, uint64
 
 MISSING_KEY, INEXACT_KEY = 0, 1
-MISSING_ROW, UNKNOWN_ROW, RESERVED_ROWS = 0, 1, 2
+MISSING_ROW, UNKNOWN_ROW = 0, 1
 
 _kernel = njit(cache=True, nogil=True, error_model="numpy")
+_inline = njit(forceinline=True, _nrt=False)  # Counting references would cost more than the work.
 _SPACE, _PLUS, _MINUS, _DOT, _ZERO, _NINE, _E = b" +-.09e"
 _TRUE, _FALSE = tuple(b"true"), tuple(b"false")
 _LOWER_CASE = 0x20
+_LARGEST = float(np.finfo(np.float32).max)
 
 
-@_kernel
+@_inline
 def _digits_value(data: np.ndarray, start: int, stop: int, dots: int) -> float:
     """The digits' magnitude, or -1 where there is more than a sign, digits and `dots` dots."""
     start += data[start] == _MINUS
     value = 0.0 if start < stop else -1.0
-    for byte in data[start:stop]:
+    for i in range(start, stop):
+        byte = data[i]
         if byte == _DOT and dots:
             dots -= 1
         elif _ZERO <= byte <= _NINE:
@@ -31,7 +36,7 @@ def _digits_value(data: np.ndarray, start: int, stop: int, dots: int) -> float:
     return value
 
 
-@_kernel
+@_inline
 def _spells(data: np.ndarray, start: int, word: tuple[int, ...]) -> bool:
     same = True
     for i in range(len(word)):
@@ -39,7 +44,7 @@ def _spells(data: np.ndarray, start: int, word: tuple[int, ...]) -> bool:
     return same
 
 
-@_kernel
+@_inline
 def _tidy(data: np.ndarray, start: int, stop: int) -> tuple[int, int, int, bool]:
     """A cell's id: its span, a mask for its bytes, and whether it went through too small a float.
 
@@ -64,19 +69,46 @@ def _tidy(data: np.ndarray, start: int, stop: int) -> tuple[int, int, int, bool]
     return start, stop, 0, False
 
 
+@_inline
+def _mix(key: int) -> int:
+    """MurmurHash3's finalizer."""
+    key = (key ^ (key >> uint64(33))) * uint64(0xFF51AFD7ED558CCD)
+    key = (key ^ (key >> uint64(33))) * uint64(0xC4CEB9FE1A85EC53)
+    return key ^ (key >> uint64(33))
+
+
+@_inline
+def _uniform(stream: int, number: int) -> float:
+    bits = _mix(uint64(stream) + uint64(number) * uint64(0x9E3779B97F4A7C15))
+    return np.int64(bits >> uint64(11)) * 2.0**-53
+
+
+@_kernel
+def draw(stream: int, numbers: np.ndarray) -> np.ndarray:
+    """A value in [0, 1) for each number. NumPy's draws may change with its version."""
+    values = np.empty(len(numbers))
+    for i, number in enumerate(numbers):
+        values[i] = _uniform(stream, number)
+    return values
+
+
+@_kernel
+def shuffle(stream: int, values: np.ndarray) -> None:
+    for i in range(len(values)):
+        other = uint64(np.int64(_uniform(stream, i) * (i + 1)))
+        values[i], values[other] = values[other], values[i]
+
+
 @_kernel
 def hash_cells(data: np.ndarray, offsets: np.ndarray) -> np.ndarray:
-    """Each cell's key: 64-bit FNV-1a of its id, then MurmurHash3's finalizer."""
+    """Each cell's key: 64-bit FNV-1a of its id, mixed."""
     keys = np.empty(len(offsets) - 1, np.uint64)
     for cell in range(len(keys)):
         start, stop, mask, inexact = _tidy(data, np.int64(offsets[cell]), offsets[cell + 1] + 0)
         key = uint64(0xCBF29CE484222325)
         for i in range(start, stop):
             key = (key ^ uint64(data[uint64(i)] | mask)) * uint64(0x100000001B3)
-        key = (key ^ (key >> uint64(33))) * uint64(0xFF51AFD7ED558CCD)
-        key = (key ^ (key >> uint64(33))) * uint64(0xC4CEB9FE1A85EC53)
-        key = max(key ^ (key >> uint64(33)), uint64(2))
-        keys[cell] = uint64(MISSING_KEY) if start == stop else key
+        keys[cell] = uint64(MISSING_KEY) if start == stop else max(_mix(key), uint64(2))
         if inexact:
             keys[cell] = INEXACT_KEY
     return keys
@@ -99,7 +131,7 @@ def copy_ids(
     return text, ends
 
 
-@njit(inline="always")
+@_inline
 def _slot_of(key: int, slots: np.ndarray, known: np.ndarray) -> int:
     """The slot that holds `key`, or the empty one where it belongs."""
     mask = uint64(len(slots) - 1)
@@ -161,6 +193,24 @@ def find_rows(
 def tally(positions: np.ndarray, chosen: np.ndarray, counts: np.ndarray) -> None:
     for i, position in enumerate(positions):
         counts[uint64(position)] += chosen[i]
+
+
+@_kernel
+def scale_numbers(values: np.ndarray, settings: np.ndarray) -> np.ndarray:
+    """Dense values for `values` [columns, cells]: 0 for NaN, and never infinite.
+
+    A column's `settings` are its floor, whether to take logarithms, its center, spread and limit.
+    """
+    dense = np.empty(values.shape, np.float32)
+    for column in range(len(values)):
+        floor, logged, center, spread, limit = settings[column]
+        for i, raw in enumerate(values[column]):
+            value = min(max(floor, 0.0 if np.isnan(raw) else raw), _LARGEST)
+            if logged:
+                value = math.copysign(math.log(1 + abs(value)), value)
+            value = min(max((value - center) / spread, -limit), limit)
+            dense[column, i] = 0 if np.isnan(raw) else value
+    return dense
 
 
 @_kernel

@@ -1,0 +1,50 @@
+"""The public data sets, as they are published."""
+
+from pathlib import Path
+
+import pytest
+
+from dlrm.config import DataConfig, load_config
+from dlrm.data import Scan, prepare
+from tests.data.logs import scanned
+
+CONFIGS = Path(__file__).parents[2] / "configs"
+
+
+@pytest.mark.parametrize(
+    ("config", "train", "test", "rows", "clicks", "roles"),
+    [
+        ("adult.yaml", "adult/adult.data", "adult/adult.test", 16_281, 3846, [8, 6, 0, 0, 0]),
+        ("bank.yaml", "bank/bank-additional.csv", "bank", 4119, 451, [10, 9, 0, 0, 1]),
+    ],
+)
+def test_a_short_config_is_enough(shared, tmp_path, config, train, test, rows, clicks, roles):
+    config = load_config(CONFIGS / config, {"data.train": str(shared / "data" / train)})
+    encoder = prepare(config, tmp_path / "store").encoder
+    labels = [batch.labels for batch, _ in Scan(encoder, shared / "data" / test, labelled=True)]
+    assert (sum(map(len, labels)), sum(map(sum, labels))) == (rows, clicks)
+    assert [len(names) for names in encoder.roles().values()] == roles
+
+
+def test_movielens_needs_only_its_label(shared, fit):
+    assert fit(shared / "data/movielens/test.csv", label="liked").encoder.roles() == {
+        "categorical": ["userId", "movieId"],
+        "numeric": ["year"],
+        "lists": ["genres"],
+        "timestamps": ["timestamp"],
+        "ignore": [],
+    }
+
+
+def test_criteos_text_and_its_parquet_copy_agree_or_say_why_not(shared, fit):
+    folder = shared / "data/criteo-terabyte"
+    encoder = fit(folder / "day_0", label=None).encoder
+    scan = Scan(encoder, folder / "day_11.parquet", labelled=True)
+    assert sum(len(batch) for batch, _ in scan) == 2999
+    assert "data.hex_ids=true" in scan.notes[-1]
+    settings = DataConfig(hex_ids=True)
+    text, copy = (
+        scanned(encoder, folder / name, labelled=True, settings=settings)
+        for name in ("day_11", "day_11.parquet")
+    )
+    assert text[1:] == copy

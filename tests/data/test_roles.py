@@ -1,0 +1,113 @@
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from dlrm.data import roles
+from dlrm.errors import DlrmError
+from tests.data.logs import as_csv, shop_rows, vocabulary
+
+
+def log_of(name, values):
+    return as_csv([[n % 2, "k", value] for n, value in enumerate(values)], ["y", "kind", name])
+
+
+def role_of(store, name):
+    return next(role for role, names in store.encoder.roles().items() if name in names)
+
+
+@pytest.mark.parametrize(
+    ("name", "values", "role"),
+    [
+        ("userId", [5, 9, 5], "categorical"),
+        ("movie", ["5.0", "", "7.0"], "categorical"),
+        ("C14", [20345, 15701], "categorical"),
+        ("paid", [5, 9, 5], "numeric"),
+        ("user_age", [25, "?", 31], "numeric"),
+        ("ratio", ["1e-05", "inf", "-.5"], "numeric"),
+        ("agent", ["007", "12"], "categorical"),
+        ("token", [10**19 + 1, 10**19 + 2], "categorical"),
+        ("version", ["1.2.3", "1.2.4"], "categorical"),
+        ("rooms", [1, 2, "4+"], "categorical"),
+        ("genres", ["a|b", "a", ""], "lists"),
+        ("timestamp", [858350384, 1519235950], "timestamps"),
+        ("time_spent", [30, 4000], "numeric"),
+        ("when", ["2024-01-31", "2024-02-01T10:00:00Z"], "timestamps"),
+        ("nothing", ["", ""], "ignore"),
+    ],
+)
+def test_roles_follow_from_names_and_values(fit, write, name, values, role):
+    assert role_of(fit(write(log_of(name, values * 10))), name) == role
+
+
+@pytest.mark.parametrize(
+    ("early", "late", "role"),
+    [("12", "A12", "categorical"), ("", "1.5", "numeric"), ("a", "a|b", "lists")],
+)
+@pytest.mark.parametrize("skip", [False, True])
+def test_inferred_roles_hold_for_the_whole_input(fit, write, monkeypatch, early, late, role, skip):
+    monkeypatch.setattr(roles, "_SAMPLE_ROWS", 100)
+    files = [write(log_of("x", [early] * 900), "1.csv"), write(log_of("x", [late] * 100), "2.csv")]
+    store = fit(files, skip_bad_rows=skip)
+    assert (role_of(store, "x"), len(store.train)) == (role, 1000)
+
+
+@pytest.mark.parametrize("keys", [{}, {"hash_rows": 10}])
+def test_a_column_with_a_new_id_in_each_row_is_left_out_unless_named(fit, write, keys):
+    path = write(log_of("request", [f"r{n}" for n in range(100)]))
+    store = fit(path, **keys)
+    assert role_of(store, "request") == "ignore"
+    assert store.notes == ["request is left out: it has a different value in each row"]
+    assert role_of(fit(path, categorical=["request"], **keys), "request") == "categorical"
+
+
+def test_ids_that_repeat_only_late_are_kept(fit, write, monkeypatch):
+    monkeypatch.setattr(roles, "_SAMPLE_ROWS", 50)
+    days = [write(log_of("who", [f"u{n}" for n in range(100)]), f"{day}.csv") for day in "12"]
+    assert len(vocabulary(fit(days).encoder, "who")) == 100
+
+
+def test_a_stated_role_changes_only_its_column(fit, write):
+    assert fit(write(as_csv(shop_rows())), numeric=["USER_ID"]).encoder.roles() == {
+        "categorical": ["city"],
+        "numeric": ["user_id", "price"],
+        "lists": ["tags"],
+        "timestamps": ["time"],
+        "ignore": [],
+    }
+
+
+def test_stating_the_inferred_roles_gives_the_same_store(fit, write):
+    rows = [[f"r{n}", *row] for n, row in enumerate(shop_rows())]
+    path = write(as_csv(rows, ["request", "y", "user_id", "city", "price", "tags", "time"]))
+    inferred = fit(path)
+    assert fit(path, **inferred.encoder.roles()).fingerprint == inferred.fingerprint
+
+
+def test_columns_that_hold_neither_ids_nor_numbers_are_left_out(fit, tmp_path):
+    columns = {"y": [0, 1], "a": ["x", "z"], "vector": np.eye(2) / 3, "about": [{"k": 1}] * 2}
+    pq.write_table(pa.table({n: list(c) for n, c in columns.items()}), tmp_path / "log.parquet")
+    store = fit(tmp_path / "log.parquet")
+    assert store.encoder.roles()["ignore"] == ["vector", "about"]
+    assert len(store.notes) == 2
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"label": None}, "--label"),
+        ({"numeric": ["prize"]}, r"no column 'prize' \(is it 'price'\?\)"),
+        ({"numeric": ["price"], "ignore": ["price"]}, "'price' is given more than one role"),
+        ({"categorical": ["y"]}, "'y' is given more than one role"),
+        ({"numeric": ["city"]}, "line 2, column 'city': 'Zürich' is not a number"),
+        ({"timestamps": ["city"]}, "'Zürich' is not a time"),
+        ({"ignore": ["user_id", "city", "price", "tags", "time"]}, "no column to learn from"),
+        ({"overrides": {"price": {"min_count": 2}}}, "min_count for 'price'.*no effect"),
+        ({"positive": "click"}, "no training row's label is 'click'"),
+        ({"holdout": "tail"}, "no effect beside data.valid"),
+        ({"weight": "price"}, "column 'price'.*is not a weight"),
+    ],
+)
+def test_settings_that_do_not_fit_the_file_are_refused(fit, write, keys, message):
+    with pytest.raises(DlrmError, match=message):
+        fit(write(as_csv(shop_rows())), **keys)
