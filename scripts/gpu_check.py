@@ -45,7 +45,7 @@ class Checks:
         self.deadline, self.scratch, self.device = time.monotonic() + seconds, scratch, device
 
     def by_name(self) -> dict[str, Callable[[], Lines]]:
-        benchmarks = {
+        benchmarks: dict[str, Callable[[], Lines]] = {
             cases[0].name.rpartition(",")[0]: partial(self.benchmark, cases, arguments)
             for cases, arguments in run_together(list(gpu_cases()))
         }
