@@ -33,6 +33,8 @@ class Ours(System):
         self.replica = Replica(self.model, world, sharded)
         self.replica.initialize()
         self.step = Step(self.replica)
+        if (state := self.step.optimizer.table_state) is not None:
+            state.zero_()  # Faults its pages in now, as a run's first steps would.
         self._numbers = itertools.count()
 
     def start_scoring(self) -> None:

@@ -41,6 +41,7 @@ _WARM_UP_STEPS = {"cpu": 3, "cuda": 6}
 _LEAST_ROUNDS = 3
 _TURN_MS = 100
 """Short enough that the machine's drift hits all systems alike."""
+_LEAST_STEPS_IN_TURN = 2
 _MOST_STEPS_IN_TURN = 200
 _MOST_BYTES_IN_TURN = 2**28
 _SAMPLES_FOR_ZEROS = 512
@@ -133,32 +134,31 @@ class Session:
     def _case(self, mode: Mode, size: int) -> list[Row]:
         """Ours and then each peer. Every round gives them all the same new batches."""
         batches = [self.source.draw(size) for _ in range(_WARM_UP_STEPS[self.world.device.type])]
-        warm_ms = self._warm_up(mode, batches)
+        entrants = self._warm_up(mode, batches)
         batch_bytes = sum(t.nbytes for t in batches[0].tensors() if t is not None)
-        mean_ms = sum(warm_ms.values()) / len(warm_ms)
-        steps = min(
-            min(_TURN_MS, self.plan.seconds * 1000 / _LEAST_ROUNDS) / mean_ms,
-            _MOST_BYTES_IN_TURN / batch_bytes,
-            _MOST_STEPS_IN_TURN,
-        )
-        steps = self.world.highest(max(round(steps), 2))
-        rounds = round(self.plan.seconds * 1000 / (steps * mean_ms))
-        entrants = list(warm_ms)
+        most_steps = min(_MOST_BYTES_IN_TURN // batch_bytes, _MOST_STEPS_IN_TURN)
         times: dict[Entrant, list[StepTime]] = {entrant: [] for entrant in entrants}
-        for _ in range(self.world.highest(max(rounds, _LEAST_ROUNDS))):
+        budget_ms, spent_ms = self.plan.seconds * 1000, 0.0
+        steps, rounds = _LEAST_STEPS_IN_TURN, 0
+        while self.world.highest(int(rounds < _LEAST_ROUNDS or spent_ms < budget_ms)):
             batches = [self.source.draw(size) for _ in range(steps)]
             for entrant in entrants:
                 times[entrant] += self._turn(entrant, mode, batches)()
             entrants.append(entrants.pop(0))
+            rounds += 1
+            round_ms = sum(step.total_ms for taken in times.values() for step in taken[-steps:])
+            spent_ms += round_ms / len(entrants)
+            fitting = min(_TURN_MS, budget_ms / _LEAST_ROUNDS) * steps * len(entrants) / round_ms
+            steps = self.world.highest(max(min(round(fitting), most_steps), _LEAST_STEPS_IN_TURN))
         best: dict[str, Row] = {}
         for entrant, taken in times.items():
             row = self._row(entrant, mode, size, taken)
             best[row.system] = min(best.get(row.system, row), row, key=lambda r: r.ms_per_step)
         return list(best.values())
 
-    def _warm_up(self, mode: Mode, batches: list[Batch]) -> dict[Entrant, float]:
-        """A rough step time for each entrant that can run the case. Also takes its peak memory."""
-        rough = {}
+    def _warm_up(self, mode: Mode, batches: list[Batch]) -> list[Entrant]:
+        """The entrants that can run the case, each warmed up and with its peak memory taken."""
+        entrants = []
         for system, meter in self.meters.items():
             try:
                 turns = {v: self._turn((system, v), mode, batches) for v in system.variants}
@@ -167,8 +167,9 @@ class Session:
                 continue
             with meter.watching():
                 for variant, turn in turns.items():
-                    rough[system, variant] = min(step.total_ms for step in turn())
-        return rough
+                    turn()
+                    entrants.append((system, variant))
+        return entrants
 
     def _turn(
         self, entrant: Entrant, mode: Mode, batches: list[Batch]
