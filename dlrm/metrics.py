@@ -35,7 +35,7 @@ class Curves(NamedTuple):
 
 
 class Tally:
-    """Collects scored rows, optionally by group. It grows with the distinct scores, not the rows."""
+    """Collects scored rows, optionally by group. It grows with distinct scores, not rows."""
 
     def __init__(self) -> None:
         self._parts = [_Bins(np.empty(0, np.int64), np.empty((5, 0)))]

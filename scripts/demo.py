@@ -1,4 +1,4 @@
-"""Generates a log with a planted signal, trains on it, and scores fresh rows from the checkpoint."""
+"""Generates a log with a planted signal, trains on it, and scores fresh rows."""
 
 import tempfile
 from pathlib import Path

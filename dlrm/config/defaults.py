@@ -7,7 +7,7 @@ from dlrm.config.sources import load_config
 
 
 def default_batch_size(rows: int) -> int:
-    """A power of two near the root of the row count: small logs need steps, and large ones speed."""
+    """A power of two near the row count's root: small logs need steps, and large ones speed."""
     return 2 ** min(max(round(math.log2(max(rows, 1)) / 2), 5), 14)
 
 

@@ -69,7 +69,9 @@ def _text_writer(
         # Arrow quotes all text or none, so only blocks that need it get quotes.
         special = (pc.match_substring_regex(c, f'["\r\n{delimiter}]') for c in columns[:-1])
         quoting = "needed" if any(pc.any(found).as_py() for found in special) else "none"
-        options = pyarrow.csv.WriteOptions(False, delimiter=delimiter, quoting_style=quoting)
+        options = pyarrow.csv.WriteOptions(
+            include_header=False, delimiter=delimiter, quoting_style=quoting
+        )
         pyarrow.csv.write_csv(pa.table(columns, names=list(names)), file, options)
 
     return write

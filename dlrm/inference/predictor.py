@@ -62,7 +62,7 @@ class Predictor:
         user: str | None = None,
         batch_size: int | None = None,
     ) -> dict[str, Any]:
-        """The metrics on labelled rows; also for each value of `by`, and the AUC within a `user`."""
+        """The metrics on labelled rows, also for each value of `by`, and the AUC per `user`."""
         return evaluate(self.scan(rows, columns_needed(by, user), True, batch_size), by, user)
 
     def scan(

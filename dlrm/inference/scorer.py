@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from dlrm.batch import Batch
 from dlrm.config import Precision
-from dlrm.kernels import kernel_name
+from dlrm.kernels import can_be_captured, kernel_name
 from dlrm.kernels.allocation import zeros
 from dlrm.model import DLRM, checked_dtype
 from dlrm.parallel.graphs import replayed
@@ -23,7 +23,8 @@ class Scorer:
         self.model, self.device = model.eval(), model.tables.weight.device
         kernels = kernel_name(model.config.kernels, self.device.type)
         model.compute_dtype = checked_dtype(precision, kernels)
-        self._replayed = replayed(self._forward, World(self.device))
+        graphed = replayed(self._forward, World(self.device))
+        self._replayed = graphed if can_be_captured(kernels) else self._forward
         self._graph_in_use = threading.Lock()
 
     def __call__(self, batch: Batch) -> Tensor:

@@ -8,7 +8,15 @@ from dlrm.config import KernelName
 from dlrm.errors import DlrmError
 from dlrm.kernels.interface import Kernels, RowGradient, RowGroups, UpdateRule
 
-__all__ = ["Kernels", "RowGradient", "RowGroups", "UpdateRule", "kernel_name", "kernels_for"]
+__all__ = [
+    "Kernels",
+    "RowGradient",
+    "RowGroups",
+    "UpdateRule",
+    "can_be_captured",
+    "kernel_name",
+    "kernels_for",
+]
 
 _MODULES = {"reference": "reference", "numba": "cpu", "triton": "gpu"}
 
@@ -20,6 +28,11 @@ def kernel_name(choice: KernelName, device_type: str) -> KernelName:
     if choice == "numba" and device_type != "cpu":
         raise DlrmError("kernels=numba runs on CPUs only")
     return choice
+
+
+def can_be_captured(choice: KernelName) -> bool:
+    """Whether a CUDA graph can hold these kernels. The reference reads values back to the host."""
+    return choice != "reference"
 
 
 @functools.cache

@@ -127,6 +127,8 @@ def _vectors_and_pairs(bottom: Tensor, bags: Tensor, itself: bool) -> tuple[Tens
 
 
 def interact(bottom: Tensor, bags: Tensor, itself: bool) -> Tensor:
+    if not bags.shape[1] and not itself:  # No pairs, which ONNX export cannot index.
+        return bottom.clone()
     vectors, pairs = _vectors_and_pairs(bottom, bags, itself)
     return torch.cat([bottom, (vectors @ vectors.mT).flatten(1)[:, pairs]], 1)
 

@@ -1,13 +1,16 @@
 """The layer wrapper: one device's copy of the model, under that device's scope."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor, nn
 
 from dlrm.batch import Batch
-from dlrm.kernels import kernels_for
+from dlrm.kernels import can_be_captured, kernels_for
 from dlrm.kernels.allocation import zeros
 from dlrm.model import DLRM, Linear, Tables
 from dlrm.parallel.exchange import ReplicatedExchange
+from dlrm.parallel.graphs import T, replayed
 from dlrm.parallel.sharding import ShardedExchange
 from dlrm.parallel.values import WholeValue
 from dlrm.parallel.world import World
@@ -66,6 +69,11 @@ class Replica:
                 layer.overwrites_grad = True
             else:
                 self._accumulated.append(parameter.grad)
+
+    def replayed(self, function: Callable[[Batch], T]) -> Callable[[Batch], T]:
+        """`function` as CUDA graphs, where neither the kernels nor the exchange read the ids."""
+        capturable = self.exchange.capturable and can_be_captured(self.model.config.kernels)
+        return replayed(function, self.world) if capturable else function
 
     def zero_gradients(self) -> None:
         """Clears the gradients that autograd adds to. A `Linear` overwrites its own."""

@@ -70,7 +70,7 @@ class ShardedExchange:
         return [self._localized(gradient) for gradient in gradients]
 
     def _assign_slots(self, rows: Tensor) -> tuple[Tensor, list[Tensor]]:
-        """Each id's slot, and the distinct rows wanted of each owner and then of the small tables."""
+        """Each id's slot, and the distinct rows wanted of each owner, then of small tables."""
         groups = _trimmed(self.kernels.group(rows, None, self._all_rows))
         owners, order = self._owners(groups.rows).sort(stable=True)
         slot_of_group = torch.empty_like(order)

@@ -15,7 +15,6 @@ from dlrm.errors import DlrmError, StoppedError
 from dlrm.metrics import Tally
 from dlrm.optim import rate_factor
 from dlrm.parallel.feed import feed
-from dlrm.parallel.graphs import replayed
 from dlrm.parallel.signals import on_stop_signals
 from dlrm.training.divergence import diverged, find_culprit
 from dlrm.training.profile import PROFILED_STEPS, profiled
@@ -44,9 +43,7 @@ class Loop:
         self._saved_at = time.monotonic()
         self._signal = 0
         self._stop_signal = 0
-        replica = step.replica
-        capturable = replica.exchange.capturable
-        self._score = replayed(replica.score, self.world) if capturable else replica.score
+        self._score = step.replica.replayed(step.replica.score)
         self._reporter: Reporter | None = None
 
     def train(self) -> None:
@@ -102,7 +99,7 @@ class Loop:
             raise StoppedError(message, self._stop_signal)
 
     def _vote(self) -> bool:
-        """Whether any rank wants a checkpoint. Signals and clocks differ, but all must act alike."""
+        """Whether any rank wants a checkpoint. Their clocks differ, but all must act alike."""
         overdue = time.monotonic() - self._saved_at > 60 * self.config.checkpoint.every_minutes
         vote = self.world.highest(self._signal or _SAVE * overdue)
         if vote > _SAVE:

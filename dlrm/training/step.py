@@ -6,7 +6,6 @@ from torch import Tensor
 from dlrm.batch import Batch
 from dlrm.model import Noise
 from dlrm.optim import Optimizer
-from dlrm.parallel.graphs import replayed
 from dlrm.parallel.replica import Replica
 from dlrm.parallel.values import WholeValue
 
@@ -26,8 +25,7 @@ class Step:
         self.applied = torch.zeros((), dtype=torch.int64, device=device)
         """How many steps have changed the weights."""
         self.loss_sum = torch.zeros((), dtype=torch.float64, device=device)
-        capturable = replica.exchange.capturable
-        self._replayed = replayed(self._train, self.world) if capturable else self._train
+        self._replayed = replica.replayed(self._train)
 
     def __call__(self, batch: Batch, number: int, eagerly: bool = False) -> None:
         """Takes step `number`, from 0, on a global batch that is on the device."""
@@ -66,9 +64,6 @@ class Step:
         if batch.weights is None:
             return bags, losses.sum() / len(batch)
         return bags, losses @ batch.weights[share] / batch.weights.sum().clamp(min=1e-30)
-
-    def score(self, batch: Batch) -> Tensor:
-        return self.replica.score(batch)
 
     def state(self) -> dict[str, dict[str, WholeValue]]:
         """All that a checkpoint holds of this step: the `weights`, and any `optimizer` state."""

@@ -47,7 +47,7 @@ def train(world, samples, ragged, eagerly=False, precision="fp32", settings=(), 
     replica = Replica(model, world)
     replica.initialize()
     step = Step(replica)
-    take_step, score = (f if eagerly else wrap(f, world) for f in (step._train, step.score))
+    take_step, score = (f if eagerly else wrap(f, world) for f in (step._train, step.replica.score))
     seen = []
     for number in range(8):
         size = 1 if number % 2 else samples

@@ -59,7 +59,7 @@ def run_step(workload, overrides, dtype=torch.bfloat16, samples=65_536):
             ids = ids.new_empty(ids.numel() * inputs.ids_per_bag)
         batch = Batch(torch.empty(samples, inputs.dense), ids, offsets, torch.empty(samples))
     step(batch, 0)
-    step.score(batch)
+    step.replica.score(batch)
     return step, batch
 
 

@@ -184,7 +184,7 @@ def step_without_values(world, ragged, settings):
     world.outside_graph = collectives.append
     with diverted_launches(launches.append), DeviceOnly():
         step(batch, 0)
-        step.score(batch)
+        step.replica.score(batch)
         with torch.no_grad():
             model.eval()(batch.dense, batch.ids, batch.offsets)
     return launches, collectives

@@ -90,7 +90,7 @@ def test_a_model_too_large_for_memory_is_refused_before_it_is_allocated(log, tmp
         train(log, tmp_path, {"data.hash_rows": 2_000_000_000, "model.dim": 1024})
 
 
-@pytest.mark.skipif(torch.cuda.device_count() > 7, reason="needs fewer than 8 GPUs")
 def test_missing_gpus_are_an_error(log, tmp_path):
-    with pytest.raises(DlrmError, match=r"8 GPU\(s\) asked for"):
-        train(log, tmp_path, device="cuda", devices=8)
+    devices = torch.cuda.device_count() + 1
+    with pytest.raises(DlrmError, match=rf"{devices} GPU\(s\) asked for"):
+        train(log, tmp_path, device="cuda", devices=devices)

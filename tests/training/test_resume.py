@@ -105,7 +105,7 @@ def test_a_folder_that_is_not_a_run_is_left_alone(log, tmp_path):
     (tmp_path / "config.yaml").write_text("mine")
     with pytest.raises(DlrmError, match="not a run folder"):
         train(log, tmp_path)
-    assert os.listdir(tmp_path) == ["config.yaml"]
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
 
 
 def test_a_first_attempt_that_failed_does_not_block_the_corrected_one(log, tmp_path):

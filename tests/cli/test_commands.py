@@ -1,0 +1,91 @@
+import csv
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.csv
+import pyarrow.parquet as pq
+import pytest
+
+import dlrm
+from dlrm.cli import main
+from tests.runs import ROOT, assert_same_state, cli, clicks, succeeds, train_arguments
+
+
+def run_here(*arguments):
+    """The exit status, or the message that the command would end with."""
+    with pytest.raises(SystemExit) as ended:
+        main(list(map(str, arguments)))
+    return ended.value.code
+
+
+def test_help_imports_no_torch():
+    command = [sys.executable, "-X", "importtime", "-m", "dlrm", "--help"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert "predict" in done.stdout and "| typer" in done.stderr and "| torch" not in done.stderr
+
+
+def test_a_prepared_store_trains_to_the_same_model_as_its_file(log, trained, tmp_path, capsys):
+    settings = ["--set=data.min_count=1", "--set=data.numeric_buckets=4"]
+    store = tmp_path / "store"
+    assert run_here("prepare", "--train", log, "--label", "click", "--out", store, *settings) == 0
+    assert run_here(*train_arguments(store, tmp_path / "run"), "--epochs", 6) == 0
+    assert "valid_auc" in capsys.readouterr().out
+    assert_same_state(tmp_path / "run", trained)
+
+
+def test_predict_writes_kept_text_as_it_came_and_a_probability_per_row(trained, tmp_path):
+    notes = ["007", 'say "hi", twice', "=1+1", "two\nlines", "é", ""]
+    rows = clicks(6).drop_columns("click").append_column("a,note", pa.array(notes))
+    pyarrow.csv.write_csv(rows, tmp_path / "in.csv")
+    script = [sys.executable, ROOT / "scripts/predict.py", trained, tmp_path / "in.csv"]
+    subprocess.run([*script, "--out", tmp_path / "out.csv", "--keep", "a,note"], check=True)
+    with (tmp_path / "out.csv").open(newline="") as file:
+        header, *lines = csv.reader(file)
+    assert header == ["a,note", "probability"] and [line[0] for line in lines] == notes
+    np.testing.assert_allclose([float(line[1]) for line in lines], dlrm.load(trained).predict(rows))
+
+
+@pytest.mark.parametrize("placement", ["replicated", "sharded"])
+def test_several_devices_give_the_same_scores(trained, log, tmp_path, placement):
+    flags = ["--devices=2", "--device=cpu", "--batch-size=599", "--set=tables.shard_above_rows=9"]
+    out = tmp_path / "scores.parquet"
+    succeeds("predict", trained, log, "--out", out, *flags, f"--set=tables.placement={placement}")
+    expected = dlrm.load(trained).predict(log)
+    np.testing.assert_allclose(pq.read_table(out)["probability"], expected, atol=1e-6)
+
+
+def test_evaluate_prints_its_metrics_as_text_or_json(trained, log, capsys):
+    assert run_here("evaluate", trained, log, "--json") == 0
+    metrics = json.loads(capsys.readouterr().out)
+    names = ["auc", "log_loss", "normalized_entropy", "calibration", "accuracy", "rows"]
+    assert list(metrics) == names and metrics["rows"] == 600
+    assert run_here("evaluate", trained, log, "--by", "item") == 0
+    text = capsys.readouterr().out
+    assert f"{metrics['auc']:.4f}" in text and "\ni11 " in text
+
+
+def test_a_failed_predict_leaves_the_earlier_output_and_nothing_else(trained, log, tmp_path):
+    header, body = log.read_text().split("\n", 1)
+    (tmp_path / "in.csv").write_text(f"{header}\n{body * 400}u1,i1,cheap,a,0\n")
+    (tmp_path / "out.csv").write_text("earlier")
+    done = cli("predict", trained, tmp_path / "in.csv", "--out", tmp_path / "out.csv")
+    assert done.returncode == 1 and "cheap" in done.stderr and "Traceback" not in done.stderr
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["in.csv", "out.csv"]
+    assert (tmp_path / "out.csv").read_text() == "earlier"
+
+
+def test_mistakes_get_a_message(trained, log, tmp_path):
+    out = tmp_path / "out.csv"
+    for arguments, message in [
+        (["train", "--train", log, "--label", "click"], "--out"),
+        (["train", tmp_path / "none.yaml"], "no config file"),
+        (["evaluate", tmp_path / "none", log], "does not exist"),
+        (["evaluate", trained, log, "--set", "model.dim=3"], "fixed by training"),
+        (["predict", trained, log, "--out", log], "part of the input"),
+        (["predict", trained, log, "--out", out, "--keep", "usr"], "usr"),
+    ]:
+        assert message in run_here(*arguments)
+    assert not out.exists()
