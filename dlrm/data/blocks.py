@@ -1,6 +1,8 @@
 """What every reader yields: blocks of raw rows that know where they came from."""
 
 import difflib
+import functools
+import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -13,9 +15,9 @@ from dlrm.errors import DlrmError
 
 MAX_COLUMNS = 4096
 MAX_ROW_BYTES = 16 << 20
-# TorchRec's names for Criteo's columns, which many copies of the data carry.
-_CRITEO_ALIASES = {f"int_{n}": f"i{n + 1}" for n in range(13)} | {
-    f"cat_{n}": f"c{n + 1}" for n in range(26)
+# `int_0` and `cat_0` are TorchRec's names for `I1` and `C1`, which many copies of the data carry.
+_CRITEO_ALIASES = {f"int{n}": f"i{n + 1}" for n in range(13)} | {
+    f"cat{n}": f"c{n + 1}" for n in range(26)
 }
 
 
@@ -66,9 +68,10 @@ class Source(Protocol):
         """The rows in order, with at least these columns. Any thread may make each block."""
 
 
+@functools.lru_cache(4 * MAX_COLUMNS)
 def fold(name: str) -> str:
     """What the spellings of a column's name have in common."""
-    name = name.strip().casefold()
+    name = re.sub(r"(?<=\w)[ _-](?=\w)", "", name.strip().casefold())
     return _CRITEO_ALIASES.get(name, name)
 
 
@@ -84,7 +87,7 @@ def check_width(source: str, width: int) -> None:
 
 
 def match_columns(source: str, columns: Sequence[str], wanted: Sequence[str]) -> dict[str, str]:
-    """Each wanted name's spelling among `columns`: itself, or else itself in another case."""
+    """Each wanted name's spelling among `columns`: itself, or else one that folds alike."""
     counts, alike = Counter(columns), defaultdict(list)
     for column in columns:
         alike[fold(column)].append(column)

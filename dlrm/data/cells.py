@@ -38,6 +38,8 @@ def plain(column: pa.Array | pa.ChunkedArray) -> pa.Array:
     """One array, without dictionary encoding."""
     if isinstance(column, pa.ChunkedArray):
         column = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+    if isinstance(column, pa.ExtensionArray):
+        return column.storage
     if pa.types.is_dictionary(column.type):
         words = column.dictionary
         words = words.cast(pa.string()) if pa.types.is_string_view(words.type) else words
@@ -64,13 +66,23 @@ def as_text(cells: pa.Array) -> pa.Array:
         whole = values == np.floor(values)
         integers = pa.array(np.where(whole, values, 0).astype(np.int64)).cast(pa.string())
         cells = pc.if_else(whole, integers, pa.array(values, from_pandas=True).cast(pa.string()))
+    elif pa.types.is_nested(cells.type):
+        problem = f"is a {cells.type}, not one value. Put the column in data.lists or data.ignore"
+        raise BadCellsError(np.ones(len(cells), bool), problem)
     elif cells.type != pa.string():
         try:
             cells = cells.cast(pa.string())
-        except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
-            problem = f"is a {cells.type}, not one value. Put the column in data.lists or ignore"
-            raise BadCellsError(np.ones(len(cells), bool), problem) from None
+        except (pa.ArrowInvalid, pa.ArrowNotImplementedError):  # Such as bytes that are not text.
+            cells = pa.array(map(spell, cells.to_pylist()), pa.string())
     return cells.fill_null("") if cells.null_count else cells
+
+
+def spell(value: object) -> str:
+    """A Python value as a text file would hold it."""
+    if isinstance(value, bytes):
+        return value.decode(errors="backslashreplace")
+    text = str(value)
+    return "" if not isinstance(value, str) and text in ("None", "nan", "NaT", "<NA>") else text
 
 
 def as_hex(cells: pa.Array) -> pa.Array:
@@ -194,7 +206,7 @@ def as_labels(cells: pa.Array, positive: str | None) -> np.ndarray:
 def _number(word: str) -> float:
     if "_" in word:
         raise ValueError(word)
-    return float({"true": 1, "false": 0}.get(word.lower(), word))
+    return float({"true": 1, "false": 0}.get(word.lower(), word.replace("\N{MINUS SIGN}", "-")))
 
 
 def _strings(present: np.ndarray, offsets: np.ndarray, data: np.ndarray) -> pa.Array:

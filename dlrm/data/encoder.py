@@ -101,7 +101,7 @@ class Encoder:
 
     def encode_rows(self, rows: Sequence[Mapping[str, Any]]) -> Batch:
         """What `Scan` gives for these rows, at a fraction of its cost where they are few."""
-        columns = tuple(dict.fromkeys(name for row in rows for name in row))
+        columns = tuple(dict.fromkeys(str(name) for row in rows for name in row))
         parser = self._parser_for(columns if rows else tuple(self.settings.features()))
         parsed = parser.parse_rows(rows)
         return self.assemble(parsed.numbers, parsed.seconds, *self.find_rows(parsed)).batch()

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from dlrm.data.cells import is_list
+from dlrm.data.cells import is_list, spell
 from dlrm.errors import DlrmError
 
 _BAGS = (list, tuple, np.ndarray)
@@ -48,21 +48,14 @@ def is_one_bag(value: Any) -> bool:
 def text_column(values: Sequence[Any], list_separator: str = "|") -> pa.Array:
     """Python values as a text file would spell them, or as lists of such text."""
     if not any(isinstance(value, _BAGS) for value in values):
-        return pa.array([v if type(v) is str else _spell(v) for v in values], pa.string())
+        return pa.array([v if type(v) is str else spell(v) for v in values], pa.string())
     bags = [
-        [_spell(item) for item in value]
+        [spell(item) for item in value]
         if isinstance(value, _BAGS)
-        else _spell(value).split(list_separator)
+        else spell(value).split(list_separator)
         for value in values
     ]
     return pa.array(bags, pa.list_(pa.string()))
-
-
-def _spell(value: Any) -> str:
-    if isinstance(value, bytes):
-        return value.decode(errors="backslashreplace")
-    text = str(value)
-    return "" if not isinstance(value, str) and text in ("None", "nan", "NaT", "<NA>") else text
 
 
 def _column(values: Any) -> pa.Array | pa.ChunkedArray:

@@ -18,6 +18,7 @@ CRITEO_NUMERIC = [f"I{n}" for n in range(1, 14)]
 CRITEO_CATEGORICAL = [f"C{n}" for n in range(1, 27)]
 CRITEO_COLUMNS = ["label", *CRITEO_NUMERIC, *CRITEO_CATEGORICAL]
 
+_COUNT = re.compile(r"([-+]?\d[\d.]*([eE][-+]\d+)?)?")
 _DELIMITERS = "\t;,|"
 _LINES_SEEN, _BYTES_SEEN, _HEAD_BYTES = 64, 1 << 17, 1 << 20
 
@@ -61,17 +62,30 @@ class _Reading:
         named = [name or f"Unnamed: {n}" for n, name in enumerate(names)]
         return Layout(self.delimiter, named, header.stop, self.lines.index(header))
 
+    def fits(self, names: list[str]) -> bool:
+        """Whether rows hold these columns, and then at most an empty one."""
+        spare = self.width - len(names)
+        return spare == 0 or (spare == 1 and not any(row.fields[-1] for row in self.rows))
+
     def headerless(self, names: list[str]) -> Layout:
         """Titles and comments are passed over, but a ragged first row is left to be reported."""
-        titles = list(
-            itertools.takewhile(
-                lambda line: (
-                    len(line.fields) != len(names) and (line.is_comment or len(line.fields) == 1)
-                ),
-                self.lines,
-            )
-        )
-        return Layout(self.delimiter, names, titles[-1].stop if titles else 0, len(titles))
+
+        def is_title(line: _Line) -> bool:
+            if len(line.fields) != self.width:
+                return line.is_comment or len(line.fields) == 1
+            # A spreadsheet pads its title with separators, but Criteo's rows start with a number.
+            worded = not _COUNT.fullmatch(line.fields[0])
+            return names[-1] == "C26" and worded and not any(line.fields[1:])
+
+        titles = list(itertools.takewhile(is_title, self.lines))
+        columns = [*names, f"Unnamed: {len(names)}"][: self.width]
+        return Layout(self.delimiter, columns, titles[-1].stop if titles else 0, len(titles))
+
+    def starts_with_counts(self, names: list[str]) -> bool:
+        """Whether the first full row opens with Criteo's numbers, but for a bad value or two."""
+        first = next((row for row in self.rows if any(row.fields[1:])), self.rows[0])
+        counts = first.fields[: len(names) - len(CRITEO_CATEGORICAL)]
+        return sum(not _COUNT.fullmatch(count) for count in counts) <= 2
 
 
 def find_layout(path: Path, settings: DataConfig, expected: Sequence[str]) -> Layout:
@@ -81,7 +95,7 @@ def find_layout(path: Path, settings: DataConfig, expected: Sequence[str]) -> La
     if head is None or not head.data.strip():
         raise DlrmError(f"{path} is empty")
     head.check_text()
-    if b"\0" in head.data[:_BYTES_SEEN]:
+    if b"\0" in head.data[:2]:
         raise DlrmError(f"{path} is not UTF-8 text. If it is UTF-16, set data.encoding=utf-16")
     readings = [_read(head.data, mark) for mark in settings.delimiter or _DELIMITERS]
     likeliest = max(readings, key=_Reading.merit)
@@ -94,14 +108,15 @@ def find_layout(path: Path, settings: DataConfig, expected: Sequence[str]) -> La
     if settings.columns:
         unlabelled = [name for name in settings.columns if fold(name) != fold(settings.label or "")]
         for names in settings.columns, unlabelled:
-            if fitting := [reading for reading in readings if reading.width == len(names)]:
+            if fitting := [reading for reading in readings if reading.fits(names)]:
                 return max(fitting, key=_Reading.merit).headerless(names)
         raise DlrmError(
             f"{path} has {likeliest.width} fields a row, but data.columns names "
             f"{len(settings.columns)}"
         )
-    if _is_criteo(likeliest.rows[0].fields):
-        return likeliest.headerless(CRITEO_COLUMNS[-likeliest.width :])
+    for names in CRITEO_COLUMNS, CRITEO_COLUMNS[1:]:
+        if likeliest.fits(names) and likeliest.starts_with_counts(names):
+            return likeliest.headerless(names)
     return likeliest.under(likeliest.rows[0])
 
 
@@ -140,10 +155,3 @@ def _find_header(
     reading, line = max(((r, line) for r in by_merit for line in r.lines), key=merit)
     # Where there may be no header, one value that happens to spell a name does not make one.
     return reading.under(line) if merit((reading, line))[0] > len(stated) // 2 else None
-
-
-def _is_criteo(fields: list[str]) -> bool:
-    counts = fields[: -len(CRITEO_CATEGORICAL)]
-    return len(CRITEO_COLUMNS) - len(fields) in (0, 1) and all(
-        re.fullmatch(r"(-?\d+(\.0)?)?", count) for count in counts
-    )

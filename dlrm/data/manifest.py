@@ -37,4 +37,5 @@ def opening(folder: Path, kind: str) -> Iterator[None]:
     try:
         yield
     except (OSError, EOFError, ValueError, KeyError, TypeError) as error:
-        raise DlrmError(f"the {kind} in {folder} is incomplete or damaged: {error}") from None
+        fix = ". Delete it, and prepare it again" if kind == "store" else ""
+        raise DlrmError(f"the {kind} in {folder} is damaged: {error}{fix}") from None

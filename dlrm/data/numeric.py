@@ -20,17 +20,20 @@ class Scale(NamedTuple):
     spread: float = 1.0
     edges: list[float] | None = None
     """Where its buckets meet, if it has a table of them."""
+    whole: bool = False
+    """Whether it held only whole numbers."""
 
 
 def fit_scale(name: str, values: np.ndarray, transform: Transform, buckets: int) -> Scale:
     values = values[np.isfinite(values)].astype(np.float64)
     edges = _bucket_edges(values, buckets) if buckets else None
+    scale = Scale(name, transform, edges=edges, whole=bool((values == np.floor(values)).all()))
     if transform in ("criteo", "none") or not len(values):
-        return Scale(name, transform, edges=edges)
+        return scale
     squeezed = np.copysign(np.log(1 + np.abs(values)), values) if transform == "log" else values
     spread = squeezed.std() if squeezed.min() < squeezed.max() else 1.0
     # Rounded, so that hosts whose logarithms differ in the last bit fit the same encoder.
-    return Scale(name, transform, float(f"{squeezed.mean():.12g}"), float(f"{spread:.9g}"), edges)
+    return scale._replace(center=float(f"{squeezed.mean():.12g}"), spread=float(f"{spread:.9g}"))
 
 
 class Scales:

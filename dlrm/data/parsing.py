@@ -1,6 +1,7 @@
 """Reads a block's columns by their roles. Nothing here is fitted, so it serves every command."""
 
 import functools
+import unicodedata
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -20,6 +21,7 @@ Pieces = Callable[[Sequence[str]], list[pa.Array]]
 """Gives the named columns' cells, one column after another, in any number of arrays."""
 
 SECONDS_A_DAY = 86_400
+_FIRST_COMBINING_BYTE = 0xCC  # In UTF-8.
 
 
 class Ids(NamedTuple):
@@ -187,9 +189,19 @@ def _hash(pieces: list[pa.Array]) -> Ids:
     from dlrm.kernels import ids
 
     text = pieces[0] if len(pieces) == 1 else pa.concat_arrays(pieces or [pa.array([], "string")])
+    data, offsets = cells.buffers(text)
+    if data[offsets[0] : offsets[-1]].max(initial=0) >= _FIRST_COMBINING_BYTE:
+        text = _composed(text)
     keys = ids.hash_cells(*cells.buffers(text))
     cells.refuse(keys == ids.INEXACT_KEY, cells.INEXACT_ID)
     return Ids(keys, text)
+
+
+def _composed(text: pa.Array) -> pa.Array:
+    """In Unicode's NFC, since systems differ on whether an accent is a character of its own."""
+    coded = text.dictionary_encode()
+    words = [unicodedata.normalize("NFC", word) for word in coded.dictionary.to_pylist()]
+    return pa.array(words, pa.string()).take(coded.indices)
 
 
 def _weights(numbers: np.ndarray) -> np.ndarray:

@@ -145,15 +145,18 @@ class _Preparation:
     def write(self, out: Path) -> tuple[Encoder, dict[str, Any]]:
         """Writes all but the manifest. An older store there stays whole until the last step."""
         expected = stated_columns(self.settings) if self.settings.label else CRITEO_COLUMNS
-        sources = [open_file(path, self.settings, expected) for path in self.files[0]]
+        sources = [
+            open_file(path, self.settings, expected, not self.base) for path in self.files[0]
+        ]
         try:
             roles, hashed, parts = self._parse(sources, out / "parts", whole=False)
         except DoubtError:
             roles, hashed, parts = self._parse(sources, out / "parts", whole=True)
         settings = roles.settings
+        needed = [name for name in stated_columns(settings) if name not in settings.ignore]
         valid_parts = [
             make_part(source, settings, hashed, set(), out / "parts")
-            for source in (open_file(p, settings, stated_columns(settings)) for p in self.files[1])
+            for source in (open_file(path, settings, needed) for path in self.files[1])
         ]
         if valid_parts and not any(part.rows for part in valid_parts):
             raise DlrmError(f"{', '.join(settings.valid)} has no rows to validate on")

@@ -30,8 +30,8 @@ _ID_NAME = re.compile(
     r"|\w{3,}(?<![ab])(?<!val)id"  # `orderid`, but not `prepaid`, `maxbid` or `invalid`
 )
 _TIME_NAME = re.compile(r".*(time|date|epoch|created|updated).*|(.* )?(ts|at|dt|t)( .*)?")
-# Also `1,5`, `$1,200` and `12%`: such a column is numeric, and its first value gets a message.
-_NUMBER = r"(?i)^[-+]?[$€£]?((\d[\d,.' ]*|\.\d+)(e[-+]?\d{1,3})? ?[%€]?|inf|infinity)$"
+# Also `1,5`, `$1,200`, `(3)` and `12%`: the column is numeric, and its first value gets a message.
+_NUMBER = r"(?i)^[-+(\x{2212}]?[$€£]?((\d[\d,.'\pZ]*|\.\d+)(e[-+]?\d{1,3})? ?[-)%€]?|inf|infinity)$"
 _DOTTED = r"^\d+(\.\d+){2,}$|^\d+( \d+)+$"
 _ISO_TIME = r"^\d{4}-\d\d-\d\d([T ]\d\d:\d\d.*)?$"
 _OTHER_DATE = r"^\d{1,4}[-/.]\d\d?[-/.]\d{2,4}( .*)?$"
@@ -57,7 +57,8 @@ def find_roles(
 ) -> Roles:
     """Guesses the roles that are not stated, from the first rows or from the `whole` input."""
     first = sources[0]
-    criteo = {fold(name) for name in first.columns} == {fold(name) for name in CRITEO_COLUMNS}
+    named = {fold(name) for name in first.columns if not name.startswith("Unnamed: ")}
+    criteo = named == {fold(name) for name in CRITEO_COLUMNS}
     if settings.label is None and not criteo:
         raise DlrmError(
             f"name the column to predict with --label (data.label). {first.name} has "
@@ -82,6 +83,8 @@ def find_roles(
     notes = []
     for name, sample in samples.items():
         role_of[name], remark = _guess(name, sample, settings)
+        if name == first.columns[0] and role_of[name] == "numeric" and _counts_rows(sample):
+            role_of[name] = "categorical"  # And so left out, unless its numbers come round again.
         own_hash = settings.for_column(name).hash_rows
         if role_of[name] == "categorical" and (hashed or own_hash) and _all_differ(sample):
             role_of[name], remark = "ignore", "is left out: it has a different value in each row"
@@ -138,15 +141,13 @@ class _Sample:
     def add(self, column: pa.Array) -> None:
         if pa.types.is_nested(self.values.type):
             return
-        if pa.types.is_nested(column.type) or pa.types.is_fixed_size_binary(column.type):
-            self.values = column if pa.types.is_nested(column.type) else self.values
+        if pa.types.is_nested(column.type):
+            self.values = column
             return
         try:
             text = pc.utf8_trim_whitespace(cells.as_text(column))
-        except cells.BadCellsError:  # Floats too large to be ids, or bytes that are not text.
-            text = (
-                column.cast(pa.string()) if pa.types.is_floating(column.type) else self.values[:0]
-            )
+        except cells.BadCellsError:  # Floats too large to be ids may still be numbers.
+            text = column.cast(pa.string())
         missing = pc.is_in(pc.ascii_lower(text), pa.array(cells.MISSING_WORDS))
         text = text.filter(pc.invert(missing)).drop_null()
         self.values = pa.concat_arrays([self.values, text[-self.seen % self.stride :: self.stride]])
@@ -198,12 +199,16 @@ def _guess(name: str, values: pa.Array, settings: DataConfig) -> tuple[str, str]
             return "timestamps", ""
     if nearly_all(whole):
         padded = matching(r"^0\d") > 0
-        counts_rows = len(numbers) >= FEWEST_DISTINCT and (np.diff(numbers) == 1).all()
         typical = np.median(np.abs(numbers))
         hashes = typical > 1e15 or (typical > 1e8 and 2 * len(distinct) < len(values))
-        if padded or (counts_rows and numbers[0] <= 1) or hashes:
+        if padded or hashes:
             return "categorical", ""
     return "numeric", ""
+
+
+def _counts_rows(values: pa.Array) -> bool:
+    first = values[:FEWEST_DISTINCT].to_pylist()
+    return any(first == [str(start + n) for n in range(FEWEST_DISTINCT)] for start in (0, 1))
 
 
 def _has_fractions(items: pa.Array) -> bool:

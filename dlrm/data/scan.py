@@ -34,6 +34,8 @@ class _Done(NamedTuple):
     counts: np.ndarray
     """[id tables, 2]: how many ids were present, and how many of them unknown."""
     integer_ids: set[str]
+    fractions: np.ndarray
+    """For each numeric column, whether it held one."""
 
 
 class Scan:
@@ -70,14 +72,22 @@ class Scan:
         mapping = map_ahead if len(first) > 1 else map
         dropped, integer_ids, clicks = Dropped(), set(), False
         counts = np.zeros((len(self.encoder.vocabularies.tables), 2), np.int64)
+        fractions = np.zeros(len(self._settings.numeric), bool)
         for done in mapping(self._encode, itertools.chain(first, jobs)):
             dropped.add(done.dropped)
             counts += done.counts
+            fractions |= done.fractions
             integer_ids |= done.integer_ids
             clicks = clicks or done.batch.labels is None or bool(done.batch.labels.any())
             if len(done.batch):
                 yield done.batch, done.kept
         self.notes = dropped.notes() + self._unknown_notes(counts, integer_ids)
+        pairs = zip(self.encoder.scales, fractions, strict=False)
+        if names := [scale.name for scale, fractional in pairs if fractional and scale.whole]:
+            self.notes.append(
+                f"warning: there are fractions in {brief(names)}, which held only whole numbers "
+                "in training. Is a thousands mark being read as a decimal mark?"
+            )
         if self.labelled and self._settings.positive and not clicks:
             self.notes.append(f"warning: no label is {self._settings.positive!r} (data.positive)")
 
@@ -99,7 +109,9 @@ class Scan:
         ]
         types = dict(zip(block.table.column_names, block.table.schema.types, strict=True))
         integers = {n for n, own in job.parser.spelling.items() if pa.types.is_integer(types[own])}
-        return _Done(batch, kept, block.dropped, np.array(counts, int).reshape(-1, 2), integers)
+        fractions = (parsed.numbers > np.floor(parsed.numbers)).any(axis=1)
+        tallies = np.array(counts, int).reshape(-1, 2)
+        return _Done(batch, kept, block.dropped, tallies, integers, fractions)
 
     def _unknown_notes(self, counts: np.ndarray, integer_ids: set[str]) -> list[str]:
         columns = {*self._settings.categorical, *self._settings.lists}
@@ -111,7 +123,7 @@ class Scan:
         present, unknown = np.sum([(0, 0), *tables.values()], axis=0)
         if not unknown:
             return []
-        notes = [f"{unknown / present:.1%} of the ids were unseen or rare in training"]
+        notes = [f"{unknown:,} ids ({unknown / present:.1%}) were unseen or rare in training"]
         mostly = {name: part / whole for name, (whole, part) in tables.items() if 2 * part > whole}
         if mostly:
             shares = [f"{name} ({share:.0%})" for name, share in mostly.items()]

@@ -36,15 +36,18 @@ def find_files(patterns: Sequence[str | os.PathLike[str]]) -> list[Path]:
     return files
 
 
-def open_file(path: Path, settings: DataConfig, expected: Sequence[str]) -> Source:
-    """`expected` are names by which a text file's header can be known."""
+def open_file(
+    path: Path, settings: DataConfig, expected: Sequence[str], guessing: bool = False
+) -> Source:
+    """`expected` are names by which a text file's header can be known. Only one who is
+    `guessing` roles needs to hear of every other column."""
     if not path.is_file():
         raise DlrmError(f"{path} is not a regular file. Input is read twice: save it first")
     with _reading(path), path.open("rb") as file:
         if file.read(4) == b"PAR1":
             return ParquetFile(path)
     if {".jsonl", ".ndjson", ".json"} & {suffix.lower() for suffix in path.suffixes[-2:]}:
-        return JsonLinesFile(path, settings, expected)
+        return JsonLinesFile(path, settings, [] if guessing else expected)
     return DelimitedFile(path, settings, expected)
 
 
@@ -92,7 +95,7 @@ class JsonLinesFile:
         self.path, self.name, self.settings = path, str(path), settings
         self._decode = json.JSONDecoder(parse_int=str, parse_float=str).decode
         # Any line may bring a new key. Only a reader that knows its columns can stop looking.
-        known = {fold(name) for name in expected} if settings.features() else None
+        known = {fold(name) for name in expected}
         keys: dict[str, Any] = {}
         with closing(read_chunks(path, settings.encoding)) as chunks:
             for chunk in chunks:

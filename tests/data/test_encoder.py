@@ -106,9 +106,16 @@ def test_unseen_ids_take_a_reserved_row_and_are_reported(fit, write):
     scan = Scan(encoder, {"id": ["0", "new", "newer", "newest", None]}, labelled=False)
     assert [batch.ids[1:, 0].tolist() for batch, _ in scan] == [[1, 1, 1, 0]]
     assert scan.notes == [
-        "75.0% of the ids were unseen or rare in training",
+        "3 ids (75.0%) were unseen or rare in training",
         "warning: most ids are unknown in id (75%)",
     ]
+
+
+def test_fractions_where_training_had_whole_numbers_are_reported(fit, write):
+    encoder = fit(write("y,count,ratio\n1,1369,0.5\n0,,2\n")).encoder
+    scan = Scan(encoder, write("count,ratio\n1.369,0.25\n"), labelled=False)
+    assert len(list(scan)) == 1
+    assert "fractions in count, which" in scan.notes[0]
 
 
 def test_a_cut_keeps_the_most_frequent_ids_whatever_the_order_of_rows(fit, write):
@@ -230,7 +237,7 @@ def documented_sample(folder, row):
     def number(name):
         return float(row[name] if name in export["timestamps"] else np.float32(row[name]))
 
-    def dense(name, transform, center, spread, edges):
+    def dense(name, transform, center, spread, **_):
         value = number(name) if row[name] else None
         if value is not None and transform == "log":
             value = math.copysign(math.log1p(abs(value)), value)

@@ -3,6 +3,7 @@
 import gzip
 import io
 import json
+import unicodedata
 
 import pandas as pd
 import polars as pl
@@ -50,7 +51,7 @@ def parquet():
 def json_lines():
     rows = [row.dropna().to_dict() for _, row in frame().iterrows()]
     rows = [row | {"tags": row["tags"].split("|")} if "tags" in row else row for row in rows]
-    order = {name: None for name in COLUMNS}
+    order = dict.fromkeys(COLUMNS)
     return "\n".join(json.dumps(row) for row in [order | rows[0], *rows[1:]]) + "\n\n"
 
 
@@ -70,6 +71,8 @@ FORMS = {
     "padded.csv": as_csv([[f" {cell} " for cell in row] for row in ROWS]),
     "trailing.csv": CLEAN.replace("\n", ",\n"),
     "indexed.csv": frame().to_csv(),
+    "accents.csv": unicodedata.normalize("NFD", CLEAN),
+    "minus.csv": CLEAN.replace("-", "\N{MINUS SIGN}"),
     "signs.csv": labels("-1", "+1"),
     "truth.csv": labels("False", "TRUE"),
     "answers.csv": labels("no", "Yes"),
@@ -150,7 +153,13 @@ def test_frames_score_as_the_file(write, clean, convert):
 
 
 def test_scoring_takes_other_orders_cases_and_extra_columns_and_no_label(write, clean):
-    other = frame().drop(columns="y").assign(extra="x").iloc[:, ::-1].rename(columns=str.upper)
+    other = (
+        frame()
+        .drop(columns="y")
+        .assign(extra="x")
+        .iloc[:, ::-1]
+        .rename(columns=lambda name: name.replace("_", " ").title())
+    )
     path = write(other.to_csv(index=False), "other.csv")
     assert scanned(clean.encoder, path) == scanned(clean.encoder, write(CLEAN))
 
@@ -234,6 +243,13 @@ def test_a_bad_row_far_into_a_file_has_its_line(fit, write):
     path = write("y,a\n" + f"1,{'x' * 100}\n" * 50_000 + "maybe,x\n")
     with pytest.raises(DlrmError, match="line 50002, column 'y': 'maybe'"):
         fit(path)
+
+
+def test_a_block_may_lose_every_row(write, clean):
+    path = write(as_csv(respelled("price", lambda _: "oops")) + "\n")
+    scan = Scan(clean.encoder, path, labelled=True, settings=DataConfig(skip_bad_rows=True))
+    assert list(scan) == []
+    assert "bad rows skipped: 60" in scan.notes[1]
 
 
 def test_bad_rows_are_skipped_and_counted_on_request(fit, write, clean):

@@ -156,7 +156,8 @@ def watch(event, arguments):
         if len(blocks) == 2:
             os.kill(os.getpid(), 9)
 sys.addaudithook(watch)
-prepare(load_config(None, {"data.train": sys.argv[1], "data.label": "y"}), pathlib.Path(sys.argv[2]))
+config = load_config(None, {"data.train": sys.argv[1], "data.label": "y"})
+prepare(config, pathlib.Path(sys.argv[2]))
 """
 
 

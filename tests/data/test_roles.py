@@ -21,6 +21,8 @@ def role_of(store, name):
     [
         ("userId", [5, 9, 5], "categorical"),
         ("movie", ["5.0", "", "7.0"], "categorical"),
+        ("orderid", [5, 9, 5], "categorical"),
+        ("prepaid", [5, 9, 5], "numeric"),
         ("C14", [20345, 15701], "categorical"),
         ("paid", [5, 9, 5], "numeric"),
         ("user_age", [25, "?", 31], "numeric"),
@@ -82,6 +84,17 @@ def test_stating_the_inferred_roles_gives_the_same_store(fit, write):
     path = write(as_csv(rows, ["request", "y", "user_id", "city", "price", "tags", "time"]))
     inferred = fit(path)
     assert fit(path, **inferred.encoder.roles()).fingerprint == inferred.fingerprint
+
+
+def test_a_leading_row_number_is_left_out(fit, write):
+    path = write(as_csv([[n + 1, n % 2, n] for n in range(30)], ["row", "y", "age"]))
+    assert [role_of(fit(path), name) for name in ("row", "age")] == ["ignore", "numeric"]
+
+
+def test_binary_ids_are_ids(fit, tmp_path):
+    ids = pa.array([b"\xff" * 16, b"\xfe" * 16], pa.uuid())
+    pq.write_table(pa.table({"y": [0, 1], "who": ids}), tmp_path / "log.parquet")
+    assert len(vocabulary(fit(tmp_path / "log.parquet").encoder, "who")) == 2
 
 
 def test_columns_that_hold_neither_ids_nor_numbers_are_left_out(fit, tmp_path):

@@ -18,6 +18,13 @@ def test_every_format_holds_the_same_rows_and_needs_no_label(fit, tmp_path):
     assert scanned(stores[0].encoder, unlabelled) == scanned(stores[0].encoder, paths[0])
 
 
+def test_criteos_format_is_known_under_a_title_and_with_a_trailing_tab(fit, write, tmp_path):
+    generate(tmp_path / "day_0", 50)
+    text = (tmp_path / "day_0").read_text()
+    resaved = write("Day 0" + "\t" * 40 + "\n" + text.replace("\n", "\t\n"), "resaved")
+    assert fit(resaved, label=None).fingerprint == fit(tmp_path / "day_0", label=None).fingerprint
+
+
 def test_the_best_auc_is_that_of_the_true_probabilities(tmp_path):
     best = generate(tmp_path / "log.csv", 5000, seed=1)
     _, logits = synthetic._draw_rows(np.random.default_rng([1, 0]), 5000)
