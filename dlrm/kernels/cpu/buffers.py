@@ -1,4 +1,4 @@
-"""Memory for the kernels' results, reused because fresh pages cost a fault each."""
+"""Memory for the kernels' results and scratch work, reused because fresh pages cost a fault each."""
 
 import collections
 import math
@@ -8,8 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-_POOLED_BYTES = range(1 << 16, 1 << 28)
-_CACHE_LINE = 64
+from dlrm.kernels.allocation import zeros
+
+_CPU = torch.device("cpu")
+_SMALLEST_POOLED, _LARGEST_KEPT = 1 << 15, 1 << 28
 _NUMPY_DTYPES = {torch.float32: np.float32, torch.int32: np.int32, torch.int64: np.int64}
 
 _idle: dict[int, list[np.ndarray]] = collections.defaultdict(list)
@@ -29,15 +31,16 @@ class _Loan(np.ndarray):
 def empty(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
     """Like `torch.empty`. A large tensor's memory returns to a pool once nothing refers to it."""
     size = math.prod(shape) * dtype.itemsize
-    if size not in _POOLED_BYTES:
-        return torch.empty(shape, dtype=dtype, device="cpu")
+    if 0 < size < _SMALLEST_POOLED:
+        return torch.from_numpy(np.empty(shape, _NUMPY_DTYPES[dtype]))
+    if not 0 < size <= _LARGEST_KEPT:
+        return zeros(shape, dtype, _CPU)
     capacity = 1 << (size - 1).bit_length()
     pool = _idle[capacity]
     try:
         block = pool.pop()
     except IndexError:
-        memory = np.empty(capacity + _CACHE_LINE, np.uint8)
-        block = memory[-memory.ctypes.data % _CACHE_LINE :]
+        block = zeros((capacity,), torch.uint8, _CPU).numpy()
     loan = _Loan(shape, _NUMPY_DTYPES[dtype], block)
     loan.block, loan.pool = block, pool
     return torch.from_numpy(loan)
@@ -47,7 +50,7 @@ def scratch(floats: int) -> Tensor:
     """At least this many fp32 values, which this thread's next call hands out again."""
     if floats <= getattr(_this_thread, "floats", -1):
         return _this_thread.scratch
-    memory = empty(floats)
-    if memory.nbytes < _POOLED_BYTES.stop:
+    memory = zeros((floats,), torch.float32, _CPU)
+    if memory.nbytes <= _LARGEST_KEPT:
         _this_thread.scratch, _this_thread.floats = memory, floats
     return memory

@@ -4,12 +4,13 @@ import torch
 from torch import Tensor
 
 from dlrm.errors import DlrmError
-from dlrm.kernels.cpu.buffers import empty
+from dlrm.kernels.cpu.buffers import empty, scratch
 from dlrm.kernels.cpu.launch import Kernel, Pointer, barrier, inlined, share, thread, threads
 from dlrm.kernels.cpu.tables import bag_layout, bag_start
+from dlrm.kernels.cpu.vectors import as_longs
 from dlrm.kernels.interface import RowGroups
 
-_MOST_DIGIT_BITS = 9
+_MOST_DIGIT_BITS = 12
 _TALLY = 2 << _MOST_DIGIT_BITS
 """A thread's counts of each digit, and then its next place for each."""
 
@@ -18,6 +19,7 @@ _TALLY = 2 << _MOST_DIGIT_BITS
 def _sort_by_digit(
     out: Pointer, keys: Pointer, count: int, tallies: Pointer, shift: int, digits: int
 ) -> None:
+    """One stable pass. Every thread counts its keys' digits, then moves them to their places."""
     counts = tallies + thread() * _TALLY
     places = counts + digits
     first, last = share(count)
@@ -46,23 +48,24 @@ def _group(
     starts: Pointer,
     members: Pointer,
     found: Pointer,
-    keys: Pointer,
-    tallies: Pointer,
+    memory: Pointer,
     rows: Pointer,
     offsets: Pointer,
     bags: int,
     count: int,
     bag_bits: int,
     row_bits: int,
+    most_digit_bits: int,
 ) -> None:
-    padding, spare = bag_start(offsets, 0), keys + count
+    keys, padding = as_longs(memory), bag_start(offsets, 0)
+    spare, tallies = keys + count, keys + 2 * count
     first, last = share(bags)
     for bag in range(first, last):
         for k in range(bag_start(offsets, bag), bag_start(offsets, bag + 1)):
             keys[k - padding] = rows[k] << bag_bits | bag
     barrier()
 
-    passes = (row_bits + _MOST_DIGIT_BITS - 1) // _MOST_DIGIT_BITS
+    passes = (row_bits + most_digit_bits - 1) // most_digit_bits
     digit_bits = (row_bits + passes - 1) // passes
     for number in range(passes):
         _sort_by_digit(spare, keys, count, tallies, bag_bits + number * digit_bits, 1 << digit_bits)
@@ -100,9 +103,15 @@ def group(rows: Tensor, offsets: Tensor | None, row_limit: int) -> RowGroups:
         )
     distinct, found = empty(count, dtype=torch.int64), empty(dtype=torch.int64)
     starts, members = empty(count + 1, dtype=torch.int32), empty(count, dtype=torch.int32)
-    keys = empty(2, count, dtype=torch.int64)
-    tallies = empty(torch.get_num_threads(), _TALLY, dtype=torch.int32)
-    outputs, sizes = (distinct, starts, members, found), (bags, count, bag_bits, row_bits)
-    _group(2 * count, *outputs, keys, tallies, rows.contiguous(), offsets, *sizes)
+    team = torch.get_num_threads()
+    memory = scratch(2 * (2 * count + team * _TALLY))
+    # Each thread reads every other's counts, so many threads want short digits.
+    most_digit_bits = min(max((count // team**2).bit_length(), 6), _MOST_DIGIT_BITS)
+    _group(
+        2 * count,
+        *(distinct, starts, members, found, memory),
+        *(rows.contiguous(), offsets, bags, count),
+        *(bag_bits, row_bits, most_digit_bits),
+    )
     groups = int(found)
     return RowGroups(distinct[:groups], starts[: groups + 1], members, found)

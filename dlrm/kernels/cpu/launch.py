@@ -18,14 +18,16 @@ import numba
 import torch
 from llvmlite import binding
 from numba import types
-from torch import Tensor
 
 from dlrm.errors import DlrmError
 
 Pointer: TypeAlias = Any
 """A tensor's first element, inside a kernel. None and empty tensors are null, and so false."""
 
-PARALLEL_WORK = 10_000
+Outcome = ctypes.c_int64
+"""A number for a kernel to write, which is cheaper to make and to read than a tensor."""
+
+_PARALLEL_WORK = 10_000
 """Below about this many nanoseconds of work, waking the other threads does not pay."""
 
 _POINTEES = {
@@ -39,6 +41,7 @@ _ARGUMENT_TYPES = {dtype: types.CPointer(pointee) for dtype, pointee in _POINTEE
     int: types.int64,
     bool: types.int64,
     float: types.float64,
+    Outcome: types.CPointer(types.int64),
 }
 
 _openmp = ctypes.CDLL(torch._C.__file__)
@@ -72,15 +75,15 @@ def share(count: int) -> tuple[int, int]:
 class Kernel:
     """A function that every thread runs, compiled on first use for its tensors' dtypes.
 
-    Call it with the nanoseconds that one thread would roughly take, then with its own arguments.
-    It checks no bounds: the caller vouches for the shapes.
+    Call it with the nanoseconds that one thread would roughly take, then with its own arguments:
+    tensors, numbers, None or an `Outcome`. It checks no bounds, so the caller vouches for shapes.
     """
 
     def __init__(self, body: Callable[..., None]) -> None:
         self._body = inlined(body)
         self._variants: dict[tuple[object, ...], tuple[Any, Any, struct.Struct]] = {}
 
-    def __call__(self, work: int, *arguments: Tensor | float | None) -> None:
+    def __call__(self, work: int, *arguments: Any) -> None:
         kinds: list[object] = []
         values: list[float] = []
         for argument in arguments:
@@ -91,6 +94,9 @@ class Kernel:
             elif argument is None:
                 kinds.append(torch.float32)
                 values.append(0)
+            elif kind is Outcome:
+                kinds.append(kind)
+                values.append(ctypes.addressof(argument))
             elif argument.is_cpu and argument.is_contiguous():
                 kinds.append(argument.dtype)
                 values.append(argument.data_ptr())
@@ -98,9 +104,10 @@ class Kernel:
                 raise ValueError("the numba kernels need contiguous tensors on the CPU")
         key = tuple(kinds)
         compiled, run_here, layout = self._variants.get(key) or self._compile(key)
-        if work < PARALLEL_WORK:
+        if work < _PARALLEL_WORK:
             run_here(layout.pack(*values))
         else:
+            # OpenMP ends the threads that a smaller team leaves out, so it is one or all.
             _run_on_team(compiled.address, layout.pack(*values), torch.get_num_threads(), 0)
 
     def _compile(self, kinds: tuple[object, ...]) -> tuple[Any, Any, struct.Struct]:
@@ -114,7 +121,7 @@ class Kernel:
         arguments = types.Tuple([_ARGUMENT_TYPES[kind] for kind in kinds])
         signature = types.void(types.CPointer(arguments))
         compiled = numba.cfunc(signature, cache=_can_cache(), error_model="numpy")(entry)
-        run_here = ctypes.CFUNCTYPE(None, ctypes.c_char_p)(compiled.address)
+        run_here = ctypes.PYFUNCTYPE(None, ctypes.c_char_p)(compiled.address)
         layout = struct.Struct("".join("d" if kind is float else "q" for kind in kinds))
         return self._variants.setdefault(kinds, (compiled, run_here, layout))
 

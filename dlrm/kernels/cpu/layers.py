@@ -8,7 +8,7 @@ from dlrm.kernels.cpu.launch import Kernel, Pointer, share
 from dlrm.kernels.cpu.vectors import fma, load, splat, sum_lanes
 
 _FEW = 8
-"""Up to this many samples or outputs, compressing and copying cost more than they save."""
+"""Up to this many samples or outputs, packing and copying cost more than they save."""
 
 
 @Kernel
@@ -22,6 +22,7 @@ def _dot_rows(
     outputs: int,
     relu: bool,
 ) -> None:
+    """One dot product for each value of `y`, in the order that reads each weight once."""
     first, last = share(outputs * samples)
     output, sample = divmod(first, max(samples, 1))
     for _ in range(first, last):
@@ -35,11 +36,12 @@ def _dot_rows(
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None, relu: bool) -> Tensor:
     (samples, inputs), outputs = x.shape, weight.shape[0]
+    if weight.shape[1] != inputs:
+        raise ValueError(f"a layer of {weight.shape[1]} inputs was given {inputs}")
     x, y = x.contiguous(), empty(samples, outputs)
     if samples <= _FEW or outputs <= _FEW:
-        _dot_rows(
-            samples * inputs * outputs // 8, y, x, weight, bias, samples, inputs, outputs, relu
-        )
+        work = samples * inputs * outputs // 8
+        _dot_rows(work, y, x, weight, bias, samples, inputs, outputs, relu)
     else:
         product.forward(y, x, weight, bias, relu)
     return y

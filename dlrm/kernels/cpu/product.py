@@ -18,6 +18,7 @@ from dlrm.kernels.cpu.vectors import (
     load,
     lowest_bit,
     nonzero_bits,
+    prefetch,
     rectify,
     splat,
     stack_floats,
@@ -131,12 +132,17 @@ def _add_product(
     depth: int,
     width: int,
     relu: bool,
+    upcoming: Pointer,
+    stride: int,
 ) -> None:
     """`out = addend + tile @ panel`, by whichever way is cheaper."""
     masks = as_longs(tile + _AREA)
     if depth and 1.4 * masks[_TILE] * _PANEL < height * depth * round_up(width, _STRIP):
         for row in range(height):
             sums, mask = load(addend + row * addend_stride, _PANEL), masks[row]
+            if stride:
+                for line in range(0, _TILE, 16):
+                    prefetch(upcoming + row * stride + line)
             while mask:
                 k = lowest_bit(mask)
                 sums = fma(tile[row * _TILE + k], load(panel + k * _PANEL, _PANEL), sums)
@@ -145,6 +151,9 @@ def _add_product(
         return
     for row in range(0, height, 4):
         for column in range(0, width, _STRIP):
+            if stride:
+                for line in range(4):
+                    prefetch(upcoming + (row + line) * stride + column)
             start = addend + row * addend_stride + column
             strips = (
                 load(start, _STRIP),
@@ -203,6 +212,8 @@ def _multiply(
                     length,
                     width if is_last else round_up(width, _STRIP),
                     relu if is_last else False,
+                    right + corner + (_TILE if transposed else _TILE * columns),
+                    stride if i == bottom - 1 and not is_last else 0,
                 )
 
 

@@ -4,26 +4,31 @@ import torch
 from torch import Tensor
 
 from dlrm.kernels.cpu.buffers import empty
-from dlrm.kernels.cpu.launch import Kernel, Pointer, inlined, share
+from dlrm.kernels.cpu.launch import Kernel, Outcome, Pointer, inlined, share
 from dlrm.kernels.cpu.vectors import fma, load, prefetch, splat, store
 
-NO_OFFSETS = torch.empty(0, dtype=torch.int64, device="cpu")
+_NO_OFFSETS = empty(0, dtype=torch.int64)
 """Stands for None, so that ragged bags and single ids share their compiled kernels."""
 
-AHEAD = 16
-"""How many rows ahead to prefetch."""
+_FAULTS = {1: "offsets must rise, and stay within the ids", 2: "an id lies outside its table"}
 
 
 def bag_layout(ids: Tensor, offsets: Tensor | None) -> tuple[Tensor, int]:
     """The offsets to give a kernel, and the number of bags."""
     if offsets is None:
-        return NO_OFFSETS, ids.numel()
+        return _NO_OFFSETS, ids.numel()
     return offsets.contiguous(), offsets.numel() - 1
 
 
 @inlined
 def bag_start(offsets: Pointer, bag: int) -> int:
     return offsets[bag] if offsets else bag
+
+
+@inlined
+def rows_ahead(dim: int) -> int:
+    """How early to prefetch a row, so that a few dozen cache lines are on their way."""
+    return 8 + 512 // max(dim, 16)
 
 
 @inlined
@@ -43,20 +48,22 @@ def add_rows(
     start: int,
     stop: int,
     end: int,
+    ahead: int,
 ) -> None:
     """Writes the sum of the rows `picks[start:stop]`, and prefetches later picks up to `end`."""
+    # Four cache lines at a time where the row is that wide, then one at a time.
     wide_columns = dim // 64 * 64
     for column in range(0, wide_columns, 64):
         wide = splat(0.0, 64)
         for k in range(start, stop):
-            prefetch_row(matrix + picks[min(k + AHEAD, end - 1)] * dim + column, 0, 64)
+            prefetch_row(matrix + picks[min(k + ahead, end - 1)] * dim + column, 0, 64)
             values = load(matrix + picks[k] * dim + column, 64)
             wide = fma(scales[picks[k]], values, wide) if scales else wide + values
         store(total + column, wide)
     for column in range(wide_columns, dim, 16):
         narrow = splat(0.0, 16)
         for k in range(start, stop):
-            prefetch_row(matrix + picks[min(k + AHEAD, end - 1)] * dim + column, 0, 16)
+            prefetch_row(matrix + picks[min(k + ahead, end - 1)] * dim + column, 0, 16)
             some = load(matrix + picks[k] * dim + column, 16, dim - column)
             narrow = fma(scales[picks[k]], some, narrow) if scales else narrow + some
         store(total + column, narrow, dim - column)
@@ -65,7 +72,7 @@ def add_rows(
 @Kernel
 def _locate(
     rows: Pointer,
-    faults: Pointer,
+    fault: Pointer,
     ids: Pointer,
     count: int,
     offsets: Pointer,
@@ -74,13 +81,13 @@ def _locate(
     tables: int,
 ) -> None:
     if not 0 <= bag_start(offsets, 0) <= bag_start(offsets, bags) <= count:
-        faults[0] = 1
+        fault[0] = 1
     first, last = share(bags)
     table = first % max(tables, 1)
     for bag in range(first, last):
         start, stop = bag_start(offsets, bag), bag_start(offsets, bag + 1)
         if not 0 <= start <= stop <= count:
-            faults[0] = 1
+            fault[0] = 1
             return
         first_row, outside = table_starts[table], False
         size = table_starts[table + 1] - first_row
@@ -88,7 +95,7 @@ def _locate(
             outside |= (ids[k] < 0) | (ids[k] >= size)
             rows[k] = first_row + ids[k]
         if outside:
-            faults[0] = 2
+            fault[0] = 2
         table = table + 1 if table + 1 < tables else 0
 
 
@@ -97,14 +104,10 @@ def locate(ids: Tensor, offsets: Tensor | None, table_starts: Tensor) -> Tensor:
     offsets, bags = bag_layout(ids, offsets)
     if bags < 0 or (bags and not tables):
         raise IndexError("the bags do not match the tables")
-    rows, faults = empty(count, dtype=torch.int64), torch.zeros(1, dtype=torch.int32, device="cpu")
-    _locate(count, rows, faults, ids.contiguous(), count, offsets, bags, table_starts, tables)
-    if fault := faults.item():
-        raise IndexError(
-            "an id lies outside its table"
-            if fault == 2
-            else "offsets must rise, and stay within the ids"
-        )
+    rows, fault = empty(count, dtype=torch.int64), Outcome()
+    _locate(count, rows, fault, ids.contiguous(), count, offsets, bags, table_starts, tables)
+    if fault.value:
+        raise IndexError(_FAULTS[fault.value])
     return rows
 
 
@@ -119,10 +122,10 @@ def _lookup(
     bags: int,
 ) -> None:
     first, last = share(bags)
-    end = bag_start(offsets, last)
+    end, ahead = bag_start(offsets, last), rows_ahead(dim)
     for bag in range(first, last):
         start, stop = bag_start(offsets, bag), bag_start(offsets, bag + 1)
-        add_rows(sums + bag * dim, weight, scales, dim, rows, start, stop, end)
+        add_rows(sums + bag * dim, weight, scales, dim, rows, start, stop, end, ahead)
 
 
 def lookup(

@@ -51,15 +51,26 @@ def transpose(
 
 
 @inlined
+def _add_outer_product(sums: FourRows, left: Pointer, stride: int, right: Pointer) -> FourRows:
+    strip = load(right, width_of(sums[0]))
+    return (
+        fma(left[0], strip, sums[0]),
+        fma(left[stride], strip, sums[1]),
+        fma(left[2 * stride], strip, sums[2]),
+        fma(left[3 * stride], strip, sums[3]),
+    )
+
+
+@inlined
 def add_product_of_four_rows(
     sums: FourRows, left: Pointer, left_stride: int, right: Pointer, right_stride: int, depth: int
 ) -> FourRows:
     """`sums` [4, width] plus `left` [4, depth] times `right` [depth, width], in registers."""
-    first, second, third, fourth = sums
-    for k in range(depth):
-        strip = load(right + k * right_stride, width_of(first))
-        first = fma(left[k], strip, first)
-        second = fma(left[left_stride + k], strip, second)
-        third = fma(left[2 * left_stride + k], strip, third)
-        fourth = fma(left[3 * left_stride + k], strip, fourth)
-    return first, second, third, fourth
+    unrolled = depth & ~3
+    for first in range(0, unrolled, 4):
+        for step in range(4):
+            k = first + step
+            sums = _add_outer_product(sums, left + k, left_stride, right + k * right_stride)
+    for k in range(unrolled, depth):
+        sums = _add_outer_product(sums, left + k, left_stride, right + k * right_stride)
+    return sums

@@ -3,81 +3,60 @@
 One thread computes each row or weight, in a fixed order, so the thread count changes no bit.
 """
 
+from typing import Any
+
 import numpy as np
 import torch
 from torch import Tensor
 
-from dlrm.kernels.cpu.buffers import empty
+from dlrm.kernels.cpu.buffers import empty, scratch
 from dlrm.kernels.cpu.launch import Kernel, Pointer, inlined, share, thread, threads
 from dlrm.kernels.cpu.noise import noise
-from dlrm.kernels.cpu.tables import AHEAD, add_rows, prefetch_row
-from dlrm.kernels.cpu.vectors import fma, load, splat, sqrt, store, sum_lanes
+from dlrm.kernels.cpu.tables import add_rows, prefetch_row, rows_ahead
+from dlrm.kernels.cpu.vectors import fma, load, null, splat, sqrt, store, sum_lanes
 from dlrm.kernels.interface import ADAGRAD_EPSILON, RowGradient, UpdateRule
 
 _RUN = 256
 """Threads take turns at runs of this many groups, since some tables' groups are far larger."""
 _LANES = 16
+_APART = 64
+"""The floats between two threads' scratch rows, which must not share a cache line."""
+_NO_BF16 = empty(0).bfloat16()
+
+Gradient = tuple[Pointer, int, int, Pointer, Pointer, int, int]
+"""A `RowGradient` in a kernel: values, dim, groups, starts, bags, and the range of bags held."""
+
+
+def _flattened(gradient: RowGradient) -> Gradient:
+    groups, values, first_bag, _ = gradient
+    (held, dim), count = values.shape, int(groups.count)
+    return values.contiguous(), dim, count, groups.starts, groups.bags, first_bag, first_bag + held
 
 
 @inlined
-def _sum_group(
-    total: Pointer,
-    values: Pointer,
-    dim: int,
-    bags: Pointer,
-    start: int,
-    stop: int,
-    end: int,
-    first_bag: int,
-    last_bag: int,
-    no_scales: Pointer,
-) -> None:
+def _sum_group(total: Pointer, group: int, gradient: Gradient, ahead: int) -> None:
+    values, dim, count, starts, bags, first_bag, last_bag = gradient
+    start, stop = np.int64(starts[group]), np.int64(starts[group + 1])
     while start < stop and bags[start] < first_bag:
         start += 1
     while start < stop and bags[stop - 1] >= last_bag:
         stop -= 1
-    add_rows(total, values + -first_bag * dim, no_scales, dim, bags, start, stop, end)
+    add_rows(total, values + -first_bag * dim, null(), dim, bags, start, stop, starts[count], ahead)
 
 
 @Kernel
-def _sum_rows(
-    sums: Pointer,
-    dim: int,
-    count: int,
-    starts: Pointer,
-    bags: Pointer,
-    values: Pointer,
-    first_bag: int,
-    last_bag: int,
-    none: Pointer,
-) -> None:
+def _sum_rows(sums: Pointer, *gradient: Any) -> None:
+    dim, count = gradient[1], gradient[2]
+    ahead = rows_ahead(dim)
     for run in range(thread() * _RUN, count, threads() * _RUN):
         for group in range(run, min(run + _RUN, count)):
-            start, stop, total = starts[group], starts[group + 1], sums + group * dim
-            _sum_group(
-                total, values, dim, bags, start, stop, starts[count], first_bag, last_bag, none
-            )
-
-
-def _gradient_arguments(gradient: RowGradient) -> tuple[Tensor | int | None, ...]:
-    groups, values, first_bag, _ = gradient
-    bags, dim = values.shape
-    return (
-        dim,
-        int(groups.count),
-        groups.starts,
-        groups.bags,
-        values.contiguous(),
-        first_bag,
-        first_bag + bags,
-        None,
-    )
+            _sum_group(sums + group * dim, group, gradient, ahead)
 
 
 def sum_rows(gradient: RowGradient) -> Tensor:
     dim = gradient.values.shape[1]
     sums = empty(gradient.groups.rows.numel(), dim)
-    _sum_rows(gradient.groups.bags.numel() * dim // 2, sums, *_gradient_arguments(gradient))
+    _sum_rows(gradient.groups.bags.numel() * dim // 2, sums, *_flattened(gradient))
     return sums
 
 
@@ -104,12 +83,20 @@ def _apply(
 
 @inlined
 def _rowwise_root(accumulator: Pointer, gradient: Pointer, dim: int) -> float:
+    """Adds the mean square to the accumulator, and returns what divides the step."""
     squares = splat(0.0, _LANES)
     for k in range(0, dim, _LANES):
         values = load(gradient + k, _LANES, dim - k)
         squares = fma(values, values, squares)
     accumulator[0] += sum_lanes(squares) / np.float32(dim)
     return np.sqrt(accumulator[0]) + ADAGRAD_EPSILON
+
+
+@inlined
+def _round_randomly(bf16: Pointer, values: Pointer, dim: int, key: int, row: int) -> None:
+    for column in range(dim):
+        bits = np.float32(values[column]).view(np.int32)
+        bf16[column] = (bits + (noise(key, row, column) & 0xFFFF)) >> 16
 
 
 @Kernel
@@ -120,27 +107,19 @@ def _update_rows(
     row_state: Pointer,
     rows: Pointer,
     noise_rows: Pointer,
-    scratch: Pointer,
+    memory: Pointer,
     kept: float,
     lr: float,
     key: int,
-    dim: int,
-    count: int,
-    starts: Pointer,
-    bags: Pointer,
-    values: Pointer,
-    first_bag: int,
-    last_bag: int,
-    none: Pointer,
+    *gradient: Any,
 ) -> None:
-    total = scratch + thread() * (dim + _APART)
+    """The weights are either `fp32` or `bf16`, and at most one of the two states is given."""
+    dim, count = gradient[1], gradient[2]
+    total, ahead = memory + thread() * (dim + _APART), rows_ahead(dim)
     for run in range(thread() * _RUN, count, threads() * _RUN):
         for group in range(run, min(run + _RUN, count)):
-            row, later = rows[group], rows[min(group + AHEAD, count - 1)]
-            start, stop = starts[group], starts[group + 1]
-            _sum_group(
-                total, values, dim, bags, start, stop, starts[count], first_bag, last_bag, none
-            )
+            row, later = rows[group], rows[min(group + ahead, count - 1)]
+            _sum_group(total, group, gradient, ahead)
             rate, squares = lr, state
             if state:
                 prefetch_row(state, later, dim)
@@ -154,15 +133,7 @@ def _update_rows(
             else:
                 prefetch_row(bf16, later, dim)
                 _apply(total, bf16 + row * dim, squares, total, dim, kept, rate)
-                for column in range(dim):
-                    nudge = noise(key, noise_rows[group], column) & 0xFFFF
-                    bf16[row * dim + column] = (
-                        np.float32(total[column]).view(np.int32) + nudge >> 16
-                    )
-
-
-_APART = 64
-_NO_BF16 = torch.empty(0, dtype=torch.bfloat16, device="cpu")
+                _round_randomly(bf16 + row * dim, total, dim, key, noise_rows[group])
 
 
 def update_rows(
@@ -178,11 +149,11 @@ def update_rows(
         *((None, state) if rule.name == "rowwise_adagrad" else (state, None)),
         rows,
         rows if gradient.noise_rows is None else gradient.noise_rows,
-        empty(torch.get_num_threads(), dim + _APART),
+        scratch(torch.get_num_threads() * (dim + _APART)),
         1 - lr * rule.weight_decay,
         lr,
         int(rule.key),
-        *_gradient_arguments(gradient),
+        *_flattened(gradient),
     )
 
 

@@ -40,8 +40,8 @@ def operation(result: Callable[..., Any]) -> Callable[[Callable[..., Any]], Any]
 
     def define(emit: Callable[..., Any]) -> Any:
         def generate(context: Any, builder: Any, signature: Any, packed: Any) -> Any:
-            values = []
-            for kind, value in zip(signature.args[0], cgutils.unpack_tuple(builder, packed[0])):
+            values, given = [], cgutils.unpack_tuple(builder, packed[0])
+            for kind, value in zip(signature.args[0], given, strict=True):
                 if isinstance(kind, types.IntegerLiteral):
                     value = _LONG(kind.literal_value)
                 elif isinstance(kind, types.Number):
@@ -58,7 +58,7 @@ def operation(result: Callable[..., Any]) -> Callable[[Callable[..., Any]], Any]
     return define
 
 
-def call_llvm(builder: Any, name: str, result: Any, *values: Any) -> Any:
+def _call_llvm(builder: Any, name: str, result: Any, *values: Any) -> Any:
     function = ir.FunctionType(result, [value.type for value in values])
     return builder.call(cgutils.get_or_insert_function(builder.module, function, name), values)
 
@@ -109,7 +109,7 @@ def load(builder: Any, pointer: Any, width: Any, count: Any = None) -> Any:
             name = f"llvm.masked.load.v{lanes}{stored.intrinsic_name}.p0"
             mask = _first_lanes(builder, count or width, lanes)
             builder.store(
-                call_llvm(builder, name, vector, pointer, _INT(1), mask, vector(None)), slot
+                _call_llvm(builder, name, vector, pointer, _INT(1), mask, vector(None)), slot
             )
     values = builder.load(slot)
     if stored == _BYTE:
@@ -132,8 +132,10 @@ def store(builder: Any, pointer: Any, values: Any, count: Any = None) -> None:
         with whole:
             builder.store(values, pointer, align=1)
         with partial:
-            name, mask = f"llvm.masked.store.v{lanes}f32.p0", _first_lanes(builder, count, lanes)
-            call_llvm(builder, name, ir.VoidType(), values, pointer, _INT(1), mask)
+            # Masked stores are several times slower than this on AMD CPUs.
+            slot = cgutils.alloca_once(builder, values.type)
+            builder.store(values, slot)
+            cgutils.raw_memcpy(builder, pointer, slot, count, 4)
 
 
 @operation(lambda *kinds: kinds[1])
@@ -141,12 +143,12 @@ def fma(builder: Any, factor: Any, values: Any, addend: Any) -> Any:
     """`factor * values + addend`, where `factor` is a vector or a number."""
     lanes = values.type.count
     factor = factor if factor.type == values.type else _broadcast(builder, factor, lanes)
-    return call_llvm(builder, f"llvm.fmuladd.v{lanes}f32", values.type, factor, values, addend)
+    return _call_llvm(builder, f"llvm.fmuladd.v{lanes}f32", values.type, factor, values, addend)
 
 
 @operation(_like_first)
 def sqrt(builder: Any, values: Any) -> Any:
-    return call_llvm(builder, f"llvm.sqrt.v{values.type.count}f32", values.type, values)
+    return _call_llvm(builder, f"llvm.sqrt.v{values.type.count}f32", values.type, values)
 
 
 @operation(_like_first)
@@ -173,7 +175,7 @@ def sum_lanes(builder: Any, values: Any) -> Any:
 @operation(no_result)
 def prefetch(builder: Any, pointer: Any) -> None:
     address = builder.bitcast(pointer, _BYTE.as_pointer())
-    call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), address, _INT(0), _INT(3), _INT(1))
+    _call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), address, _INT(0), _INT(3), _INT(1))
 
 
 @operation(lambda _: _FLOATS)
@@ -182,6 +184,11 @@ def stack_floats(builder: Any, count: Any) -> Any:
     memory = cgutils.alloca_once(builder, _FLOAT, size=count.constant)
     memory.align = 64
     return memory
+
+
+@operation(lambda: _FLOATS)
+def null(builder: Any) -> Any:
+    return _FLOAT.as_pointer()(None)
 
 
 @operation(lambda _: types.CPointer(types.int64))
