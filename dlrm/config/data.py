@@ -110,6 +110,9 @@ class DataConfig(Section):
     def _check_keys_act(self) -> Self:
         if self.valid and self.changed("holdout", "valid_fraction"):
             raise ValueError("holdout and valid_fraction have no effect beside data.valid")
+        all_hashed = self.hash_rows and all(own.hash_rows != 0 for own in self.overrides.values())
+        if all_hashed and self.changed("min_count", "max_ids"):
+            raise ValueError("min_count and max_ids have no effect beside data.hash_rows")
         return self
 
     def changed(self, *keys: str) -> list[str]:

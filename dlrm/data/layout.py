@@ -146,10 +146,10 @@ def _find_header(
 ) -> Layout | None:
     names = {fold(name) for name in [*stated, *expected]}
 
-    def merit(candidate: tuple[_Reading, _Line]) -> tuple[int, bool, bool]:
+    def merit(candidate: tuple[_Reading, _Line]) -> tuple[int, bool, bool, bool]:
         reading, line = candidate
         named = len(names & {fold(field.removeprefix("# ")) for field in line.fields})
-        return named, len(line.fields) == reading.width > 1, not line.is_comment
+        return named, len(line.fields) == reading.width, reading.width > 1, not line.is_comment
 
     by_merit = sorted(readings, key=_Reading.merit, reverse=True)
     reading, line = max(((r, line) for r in by_merit for line in r.lines), key=merit)

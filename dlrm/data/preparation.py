@@ -4,7 +4,7 @@ import fcntl
 import functools
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +23,7 @@ from dlrm.data.rows import Rows
 from dlrm.data.settings import for_retraining, refuse_contradictions
 from dlrm.data.sources import find_files, open_file
 from dlrm.data.split import Sorted, Split
-from dlrm.data.store import LOCK, MANIFEST, Store, is_store, writing_rows
+from dlrm.data.store import LOCK, MANIFEST, RowsWriter, Store, is_store
 from dlrm.data.threads import map_ahead
 from dlrm.errors import DlrmError
 
@@ -213,7 +213,7 @@ def _write_rows(
 ) -> dict[str, Any]:
     jobs = [(part, split.blocks(n)) for n, part in enumerate(split.parts)]
     jobs += [(part, map(_all_valid, part.blocks())) for part in valid_parts]
-    with writing_rows(out / "train") as train, writing_rows(out / "valid") as valid:
+    with closing(RowsWriter(out / "train")) as train, closing(RowsWriter(out / "valid")) as valid:
 
         def write(pair: tuple[Rows, Rows]) -> None:
             train.write(pair[0])

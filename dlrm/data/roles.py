@@ -111,6 +111,8 @@ def _check_overrides(settings: DataConfig) -> None:
                     f"data.overrides sets {key} for {name!r}, which has no effect on a column "
                     f"in data.{role or 'ignore'}"
                 )
+            if key in ("min_count", "max_ids") and settings.for_column(name).hash_rows:
+                raise DlrmError(f"data.overrides sets {key} for {name!r}, which is hashed")
 
 
 def _sample(

@@ -11,7 +11,7 @@ import numpy as np
 
 from dlrm.data.chance import shuffled
 from dlrm.data.rows import Rows
-from dlrm.data.threads import map_ahead
+from dlrm.data.threads import cores, map_ahead
 
 if TYPE_CHECKING:
     from dlrm.batch import Batch
@@ -34,7 +34,7 @@ class Samples:
     ) -> Generator[Batch, None, None]:
         """One pass, less its first `start` rows. `shuffle` is (seed, epoch), and fixes the order.
 
-        A thread gathers the next few megabytes while these are in use.
+        The next few megabytes are gathered in the background while these are in use.
         """
         order = _Shuffle(len(self), *shuffle).rows if shuffle else np.arange
         row_bytes = sum(a.nbytes for a in self._rows if a is not None) // max(len(self), 1)
@@ -44,7 +44,8 @@ class Samples:
             rows = self._rows.take(order(first, min(first + span, len(self))))
             return [rows.batch(n, n + batch_size) for n in range(0, len(rows.dense), batch_size)]
 
-        with closing(map_ahead(gather, range(start, len(self), span), threads=1)) as spans:
+        threads = 2 if cores() >= 4 else 1
+        with closing(map_ahead(gather, range(start, len(self), span), threads)) as spans:
             for batches in spans:
                 yield from batches
 
@@ -62,7 +63,7 @@ class _Shuffle:
         self._windows = np.array_split(chunks, max(-(-len(chunks) // WINDOW_CHUNKS), 1))
         sizes = [np.minimum(count - window, CHUNK_ROWS).sum() for window in self._windows]
         self._starts = np.cumsum([0, *sizes])
-        self._window = functools.lru_cache(1)(self._shuffled)
+        self._window = functools.lru_cache(2)(self._shuffled)
 
     def rows(self, start: int, stop: int) -> np.ndarray:
         """The rows at these positions of the epoch."""

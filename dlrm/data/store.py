@@ -2,8 +2,8 @@
 
 import hashlib
 import os
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -19,6 +19,7 @@ from dlrm.errors import DlrmError
 MANIFEST = "store.json"
 LOCK = "store.lock"
 """Marks a folder as ours from the first moment, while `MANIFEST` marks it as complete."""
+_SYNC_BYTES = 32 << 20
 
 
 def is_store(path: str | Path) -> bool:
@@ -63,12 +64,15 @@ def _map(folder: Path, content: Mapping[str, Any]) -> Samples:
 class RowsWriter:
     """Appends rows to one file per array."""
 
-    def __init__(self, folder: Path, files: ExitStack) -> None:
-        self._folder, self._stack = folder, files
+    def __init__(self, folder: Path) -> None:
+        folder.mkdir()
+        self._folder = folder
         self._files: dict[str, BinaryIO] = {}
         self._hashes = {name: hashlib.sha256() for name in Rows._fields}
         self._arrays: dict[str, tuple[str, list[int]]] = {}
-        self._clicks = self._ids = 0
+        self._clicks = self._ids = self._unsynced = 0
+        self._syncs: list[Future[None]] = []
+        self._syncer = ThreadPoolExecutor(1, "dlrm-data")
 
     def write(self, rows: Rows) -> None:
         assert rows.labels is not None
@@ -79,25 +83,32 @@ class RowsWriter:
             if array is None:
                 continue
             if name not in self._files:
-                path = self._folder / f"{name}.bin"
-                self._files[name] = self._stack.enter_context(path.open("wb"))
+                self._files[name] = (self._folder / f"{name}.bin").open("wb")
                 self._arrays[name] = array.dtype.str, [0, *array.shape[1:]]
             self._files[name].write(array.ravel())
             self._hashes[name].update(array.ravel())
             self._arrays[name][1][0] += len(array)
+            self._unsynced += array.nbytes
         self._ids += len(rows.ids)
+        if self._unsynced > _SYNC_BYTES:
+            self._sync()
 
     def finish(self) -> dict[str, Any]:
         """Puts the files on disk, and describes them for the manifest."""
-        for file in self._files.values():
-            file.flush()
-            os.fsync(file.fileno())
+        self._sync()
+        for sync in self._syncs:
+            sync.result()
         digest = hashlib.sha256(b"".join(each.digest() for each in self._hashes.values()))
         return {"arrays": self._arrays, "clicks": self._clicks, "digest": digest.hexdigest()}
 
+    def close(self) -> None:
+        self._syncer.shutdown(cancel_futures=True)
+        for file in self._files.values():
+            file.close()
 
-@contextmanager
-def writing_rows(folder: Path) -> Iterator[RowsWriter]:
-    folder.mkdir()
-    with ExitStack() as files:
-        yield RowsWriter(folder, files)
+    def _sync(self) -> None:
+        """The disk catches up while encoding goes on, so that little is left to wait for."""
+        self._unsynced = 0
+        for file in self._files.values():
+            file.flush()
+            self._syncs.append(self._syncer.submit(os.fsync, file.fileno()))

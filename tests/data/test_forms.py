@@ -182,6 +182,14 @@ def test_blank_rows_are_counted_but_a_lone_column_has_none(fit, write):
     assert len(scanned(encoder, write("a\nx\n\nz\n"))) == 3
 
 
+def test_a_lone_list_column_is_not_split_into_columns(fit, write):
+    encoder = fit(write("y,a\n1,x|z\n0,x\n")).encoder
+    assert [bags for _, bags, _, _ in scanned(encoder, write("a\nx|z\nz|x\n"))] == [
+        [[2, 3]],
+        [[3, 2]],
+    ]
+
+
 def test_any_text_survives_any_cut_into_chunks_and_is_kept_exactly(fit, write, monkeypatch):
     encoder = fit(write("y,a\n1,x\n0,z\n")).encoder
     monkeypatch.setattr(delimited, "CHUNK_BYTES", 16)

@@ -116,6 +116,8 @@ def test_columns_that_hold_neither_ids_nor_numbers_are_left_out(fit, tmp_path):
         ({"timestamps": ["city"]}, "'Zürich' is not a time"),
         ({"ignore": ["user_id", "city", "price", "tags", "time"]}, "no column to learn from"),
         ({"overrides": {"price": {"min_count": 2}}}, "min_count for 'price'.*no effect"),
+        ({"hash_rows": 9, "max_ids": 5}, "no effect beside data.hash_rows"),
+        ({"hash_rows": 9, "overrides": {"city": {"min_count": 2}}}, "'city', which is hashed"),
         ({"positive": "click"}, "no training row's label is 'click'"),
         ({"holdout": "tail"}, "no effect beside data.valid"),
         ({"weight": "price"}, "column 'price'.*is not a weight"),
