@@ -111,13 +111,17 @@ class DataConfig(Section):
         if self.valid and self.changed("holdout", "valid_fraction"):
             raise ValueError("holdout and valid_fraction have no effect beside data.valid")
         all_hashed = self.hash_rows and all(own.hash_rows != 0 for own in self.overrides.values())
-        if all_hashed and self.changed("min_count", "max_ids"):
+        if all_hashed and self.cuts_vocabularies():
             raise ValueError("min_count and max_ids have no effect beside data.hash_rows")
         return self
 
     def changed(self, *keys: str) -> list[str]:
         """Those of `keys` that are not at their defaults."""
         return [key for key in keys if getattr(self, key) != DataConfig.model_fields[key].default]
+
+    def cuts_vocabularies(self) -> bool:
+        """Whether a cut was asked for. Hashing makes none, which is what `min_count: 1` says."""
+        return self.max_ids is not None or (self.min_count > 1 and bool(self.changed("min_count")))
 
     def features(self) -> list[str]:
         """The columns that are named as the model's inputs."""

@@ -135,8 +135,9 @@ class _Preparation:
         self.config, self.base, self.files = config, base, files
         self.settings = for_retraining(base.settings, config.data) if base else config.data
         if config.inputs.table_rows is not None and not base:
-            ids = ("min_count", "max_ids", "hash_rows", "overrides", "timestamp_tables")
-            stated = self.settings.changed(*ids, "numeric_buckets")
+            keys = ["hash_rows", "overrides", "timestamp_tables", "numeric_buckets"]
+            keys += ["max_ids", "min_count"] if self.settings.cuts_vocabularies() else []
+            stated = self.settings.changed(*keys)
             if idle := [key for key in stated if getattr(self.settings, key)]:
                 raise DlrmError(f"data.{idle[0]} has no effect beside inputs.table_rows")
             plain = {"numeric_buckets": 0, "timestamp_tables": []}

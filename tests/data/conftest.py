@@ -26,9 +26,7 @@ def fit(tmp_path):
 
     def fit(train, *, out=None, base=None, config=None, **keys):
         paths = [str(path) for path in (train if isinstance(train, list) else [train])]
-        data = {"train": paths, "valid": paths[:1], "label": "y"} | keys
-        if "hash_rows" not in keys:
-            data.setdefault("min_count", 1)
+        data = {"train": paths, "valid": paths[:1], "label": "y", "min_count": 1} | keys
         return prepare(
             load_config(None, {"data": data, **(config or {})}), out or next(folders), base
         )

@@ -66,7 +66,7 @@ def test_stated_table_sizes_are_met_exactly(fit, tmp_path):
     sizes = [1, 2, 3, *range(1000, 1023)]
 
     def sized(**inputs):
-        return fit(tmp_path / "log.csv", label=None, min_count=5, config={"inputs": inputs})
+        return fit(tmp_path / "log.csv", label=None, config={"inputs": inputs})
 
     store = sized(dense=13, table_rows=sizes)
     ids = next(store.train.batches(500)).ids.numpy()
