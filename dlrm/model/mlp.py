@@ -3,7 +3,7 @@
 import itertools
 import zlib
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
@@ -79,10 +79,8 @@ class _Dropout(torch.autograd.Function):
         return ctx.drop(grad), None, None, None
 
 
-def dropout(x: Tensor, rate: float, noise: Noise | None, place: str, kernels: KernelName) -> Tensor:
+def dropout(x: Tensor, rate: float, noise: Noise, place: str, kernels: KernelName) -> Tensor:
     """Zeroes a share `rate` of [samples, width], with a mask of its own for each `place`."""
-    if noise is None or not rate:
-        return x
     key = noise.key ^ zlib.crc32(place.encode())
     return _Dropout.apply(x, rate, Noise(key, noise.first_sample), kernels)
 
@@ -104,7 +102,9 @@ class MLP(nn.Module):
             self.add_module(f"fc{number}", Linear(inputs, outputs, kernels, relu=not is_logit))
 
     def forward(self, x: Tensor, noise: Noise | None = None) -> Tensor:
-        *hidden, (_, last) = self.named_children()
+        *hidden, (_, last) = cast("dict[str, Linear]", self._modules).items()
         for name, layer in hidden:
-            x = dropout(layer(x), self.dropout, noise, f"{self.gives_logit}/{name}", self.kernels)
+            x = layer(x)
+            if self.dropout and noise is not None:
+                x = dropout(x, self.dropout, noise, f"{self.gives_logit}/{name}", self.kernels)
         return last(x.float() if self.gives_logit else x)

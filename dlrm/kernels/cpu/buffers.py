@@ -1,4 +1,4 @@
-"""Memory for the kernels' results and scratch work, reused because fresh pages cost a fault each."""
+"""Memory for results and scratch work, reused because fresh pages cost a fault each."""
 
 import collections
 import math

@@ -37,7 +37,8 @@ _POINTEES = {
     torch.int32: types.int32,
     torch.int64: types.int64,
 }
-_ARGUMENT_TYPES = {dtype: types.CPointer(pointee) for dtype, pointee in _POINTEES.items()} | {
+_ARGUMENT_TYPES: dict[object, types.Type] = {
+    **{dtype: types.CPointer(pointee) for dtype, pointee in _POINTEES.items()},
     int: types.int64,
     bool: types.int64,
     float: types.float64,
