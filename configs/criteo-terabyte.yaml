@@ -11,6 +11,7 @@ model:
   bottom: [512, 256]
   top: [512, 512, 256]
   interaction: dot
+  first_order: false
   dropout: 0
   loss: bce
   init: dlrm
@@ -21,6 +22,8 @@ optimizer:
   name: sgd
   lr: 0.1
   table_lr: 0.1
+  table_prior: 0
+  average: false
   weight_decay: 0
   table_weight_decay: 0
 training:

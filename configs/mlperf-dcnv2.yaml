@@ -13,6 +13,7 @@ model:
   interaction: cross
   cross_layers: 3
   cross_rank: 512
+  first_order: false
   dropout: 0
   loss: bce
   init: dlrm
@@ -23,6 +24,8 @@ optimizer:
   name: adagrad
   lr: 0.005
   table_lr: 0.005
+  table_prior: 0
+  average: false
   weight_decay: 0
   table_weight_decay: 0
 training:

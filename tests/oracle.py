@@ -21,7 +21,7 @@ RECORDINGS = [
     "rowwise_adagrad_dot_bags",
 ]
 
-REFERENCE_MATHS = {"tables.pooling": "sum", "model.dropout": 0}
+REFERENCE_MATHS = {"tables.pooling": "sum", "model.dropout": 0, "model.first_order": False}
 
 
 def our_name(key):

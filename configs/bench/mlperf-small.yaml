@@ -10,6 +10,7 @@ model:
   bottom: [512, 256]
   top: [1024, 1024, 512, 256]
   interaction: dot
+  first_order: false
   dropout: 0
   loss: bce
   init: dlrm
@@ -20,6 +21,8 @@ optimizer:
   name: sgd
   lr: 0.01
   table_lr: 0.01
+  table_prior: 0
+  average: false
   weight_decay: 0
   table_weight_decay: 0
   warmup_steps: 0

@@ -31,10 +31,8 @@ class Ours(System):
         self.model = DLRM.unallocated(shape, config)
         self.model.compute_dtype = compute_dtype(config, world.device)
         self.replica = Replica(self.model, world, sharded)
-        self.replica.initialize()
         self.step = Step(self.replica)
-        if (state := self.step.optimizer.table_state) is not None:
-            state.zero_()  # Faults its pages in now, as a run's first steps would.
+        self.step.initialize(click_rate=0.5, batch_size=max(plan.batch_sizes))
         self._numbers = itertools.count()
 
     def start_scoring(self) -> None:

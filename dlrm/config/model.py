@@ -50,12 +50,14 @@ class ModelConfig(Section):
     """With `cross`, the number of layers."""
     cross_rank: PositiveInt = 64
     """With `cross`, the rank of each layer's matrix."""
+    first_order: bool = True
+    """Add a linear function of the bags to the logit, so that an id can count by itself."""
     dropout: float = Field(default=0.0, ge=0, lt=1)
     """The share of the MLPs' hidden activations zeroed in training."""
     loss: Literal["bce", "mse"] = "bce"
     """Binary cross-entropy, or the squared error of the probability."""
-    init: Initializer = "dlrm"
-    """How the MLPs start: `dlrm`, `fan_in`, `{mean, std}` or `{low, high}`."""
+    init: Literal["base_rate"] | Initializer = "base_rate"
+    """How the MLPs start: `base_rate`, `dlrm`, `fan_in`, `{mean, std}` or `{low, high}`."""
 
     @model_validator(mode="after")
     def _check_interaction_keys(self) -> Self:

@@ -13,10 +13,14 @@ Precision = Literal["fp32", "bf16"]
 class OptimizerConfig(Section):
     name: OptimizerName = "adagrad"
     """`sgd` is the weighted sum. `rowwise_adagrad` keeps one accumulator per table row."""
-    lr: PositiveFloat = 0.02
+    lr: PositiveFloat = 0.03
     """The learning rate."""
     table_lr: PositiveFloat | None = None
     """The tables' learning rate, where it differs from `lr`."""
+    table_prior: NonNegativeFloat = 0.1
+    """Adagrad's table accumulators start at this over the batch size squared, to damp rare ids."""
+    average: bool = True
+    """Validate and score with a running average of all weights but the tables."""
     weight_decay: NonNegativeFloat = 0.0
     """Each step scales the MLPs by `1 - lr * weight_decay`."""
     table_weight_decay: NonNegativeFloat = 0.0

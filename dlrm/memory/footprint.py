@@ -131,23 +131,25 @@ class Footprint:
         return [*layers, workspace]
 
     def _layer(self, name: str, shape: tuple[int, ...], values: int, outputs: int) -> Layer:
-        model, size = self.config.model, self.compute_size
+        model, optimizer, size = self.config.model, self.config.optimizer, self.compute_size
         block, _, number = name.partition("/fc")
         hidden = {"bottom": len(model.bottom) * bool(self.shape.dense), "top": len(model.top)}
         dropped = model.dropout > 0 and block in hidden and int(number) <= hidden[block]
         # A cross layer keeps its product with the first input too.
         kept = outputs * (2 if name.startswith("interaction/up") else 1)
         trained = kept * (2 if dropped else 1) * size
+        # The first-order layer has a gradient of its own for all the bags.
+        gradient = values * FP32 if name == "first_order" else trained
         return Layer(
             name=name,
             shape=shape,
             training=Usage(
                 parameters=values * FP32,
                 gradients=values * FP32,
-                optimizer_state=values * FP32 * (self.config.optimizer.name != "sgd"),
+                optimizer_state=values * FP32 * ((optimizer.name != "sgd") + optimizer.average),
                 buffers=0 if size == FP32 else values * size,
                 activations_per_sample=trained,
-                buffers_per_sample=trained,
+                buffers_per_sample=gradient,
             ),
             inference=Usage(parameters=values * FP32, activations_per_sample=kept * FP32),
         )

@@ -3,6 +3,7 @@
 import math
 import zlib
 from collections.abc import Iterator
+from typing import Literal
 
 import numpy as np
 import torch
@@ -25,9 +26,13 @@ def table_distribution(init: Initializer, rows: int) -> Distribution:
     return Normal(std=1) if init == "fan_in" else init
 
 
-def linear_distributions(init: Initializer, inputs: int, outputs: int) -> dict[str, Distribution]:
+def linear_distributions(
+    init: Literal["base_rate"] | Initializer, inputs: int, outputs: int, base_bias: float
+) -> dict[str, Distribution]:
+    weight = Normal(std=math.sqrt(2 / (inputs + outputs)))
+    if init == "base_rate":
+        return {"weight": weight, "bias": Uniform(low=base_bias, high=base_bias)}
     if init == "dlrm":
-        weight = Normal(std=math.sqrt(2 / (inputs + outputs)))
         return {"weight": weight, "bias": Normal(std=math.sqrt(1 / outputs))}
     return dict.fromkeys(("weight", "bias"), _symmetric(inputs) if init == "fan_in" else init)
 

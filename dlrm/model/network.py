@@ -10,7 +10,7 @@ from torch.nn import functional
 from dlrm.batch import Batch, InputShape
 from dlrm.config import Config, KernelName, Precision
 from dlrm.errors import DlrmError
-from dlrm.model.init import draw, linear_distributions, table_distribution
+from dlrm.model.init import Distribution, draw, linear_distributions, table_distribution
 from dlrm.model.interactions import build_interaction
 from dlrm.model.mlp import MLP, Linear, Noise
 from dlrm.model.tables import Tables
@@ -28,6 +28,7 @@ class DLRM(nn.Module):
     """Dense values [samples, dense] and ids, as in `Batch` -> logits [samples].
 
     Every width follows from `shape`, and each call may bring another number of samples.
+    With `model.first_order`, a `Linear` from the flattened bags adds its output to the top's.
     """
 
     def __init__(self, shape: InputShape, config: Config) -> None:
@@ -42,6 +43,9 @@ class DLRM(nn.Module):
         self.interaction = build_interaction(model, len(shape.tables), kernels)
         top = [self.interaction.outputs, *model.top, 1]
         self.top = MLP(top, kernels, model.dropout, gives_logit=True)
+        self.first_order = None
+        if model.first_order and shape.tables:
+            self.first_order = Linear(len(shape.tables) * model.dim, 1, kernels, bias=False)
         if not self.tables.weight.is_meta:
             values = self.named_values()
             for name, start, block in self.initial_values():
@@ -72,7 +76,10 @@ class DLRM(nn.Module):
         bags = summed.view(batch.dense.shape[0], len(self.shape.tables), self.tables.dim)
         dense = batch.dense if self.shape.dense else functional.pad(batch.dense, (0, 1), value=1)
         bottom = self.bottom(dense.to(bags.dtype), noise)
-        return self.top(self.interaction(bottom, bags), noise).squeeze(1)
+        logits = self.top(self.interaction(bottom, bags), noise)
+        if self.first_order is not None:
+            logits = logits + self.first_order(bags.flatten(1).float())
+        return logits.squeeze(1)
 
     def losses(self, logits: Tensor, labels: Tensor) -> Tensor:
         """Each sample's loss."""
@@ -98,21 +105,25 @@ class DLRM(nn.Module):
         tables = {f"tables/{name}": weight[span] for name, span in self.tables.spans.items()}
         return tables | {name: value.detach() for name, value in self.dense_parameters().items()}
 
-    def initial_values(self) -> Iterator[tuple[str, int, Tensor]]:
+    def initial_values(self, click_rate: float = 0.5) -> Iterator[tuple[str, int, Tensor]]:
         """The starting weights in blocks: a value's name, the block's first row, and the block."""
-        starts = [
-            (
-                f"tables/{table.name}",
-                (table.rows, self.tables.dim),
-                table_distribution(self.config.tables.init, table.rows),
-            )
-            for table in self.shape.tables
-        ]
-        for name, layer in self.named_layers().items():
-            if isinstance(layer, Linear):
-                start = linear_distributions(self.config.model.init, layer.inputs, layer.outputs)
-                for key, value in layer.named_parameters():
-                    starts.append((f"{name}/{key}", value.shape, start[key]))  # type: ignore[arg-type]
-        for name, shape, distribution in starts:
+        for name, shape, distribution in self._initial_distributions(click_rate):
             for first_row, block in draw(distribution, shape, self.config.seed, name):
                 yield name, first_row, block
+
+    def _initial_distributions(
+        self, click_rate: float
+    ) -> Iterator[tuple[str, tuple[int, ...], Distribution]]:
+        for table in self.shape.tables:
+            distribution = table_distribution(self.config.tables.init, table.rows)
+            yield f"tables/{table.name}", (table.rows, self.tables.dim), distribution
+        *_, logit_layer = self.top.children()
+        log_odds = float(torch.tensor(click_rate).logit(eps=1e-6))
+        for name, layer in self.named_layers().items():
+            if isinstance(layer, Linear):
+                bias = log_odds if layer is logit_layer else 0.0
+                start = linear_distributions(
+                    self.config.model.init, layer.inputs, layer.outputs, bias
+                )
+                for key, value in layer.named_parameters():
+                    yield f"{name}/{key}", value.shape, start[key]

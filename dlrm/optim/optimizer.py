@@ -1,6 +1,7 @@
 """The weighted sum `w = 1·w + (-lr)·g`, and the two Adagrads that share its path."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
@@ -8,7 +9,7 @@ from torch import Tensor
 from dlrm.config import OptimizerConfig, OptimizerName
 from dlrm.kernels import Kernels, RowGradient, UpdateRule
 from dlrm.kernels.allocation import zeros
-from dlrm.optim.schedule import rate_factor
+from dlrm.optim.schedule import average_rate, rate_factor
 
 Shape = tuple[int, ...]
 
@@ -33,8 +34,18 @@ class Optimizer:
         # Rates live on the device, so that a captured step sees them change.
         self._full_rates = dense.new_tensor([config.lr, config.table_lr or config.lr])
         self._rates = torch.zeros_like(self._full_rates)
+        self.average = torch.zeros_like(dense) if config.average else None
+        """Of the dense weights. One of the tables would double their memory, and gains nothing."""
+        self._average_rate = dense.new_zeros(())
+
+    def initialize(self, batch_size: int) -> None:
+        # A sample's gradient is divided by the batch size, and the accumulators hold squares.
+        if self.table_state is not None:
+            self.table_state.fill_(self.config.table_prior / batch_size**2)
 
     def schedule(self, step: int) -> None:
+        if self.average is not None:
+            self._average_rate.fill_(average_rate(step))
         torch.mul(self._full_rates, rate_factor(self.config, step), out=self._rates)
 
     def update(
@@ -49,3 +60,16 @@ class Optimizer:
         table_rule = UpdateRule(config.name, table_lr, config.table_weight_decay, key)
         for row_gradient in row_gradients:
             self.kernels.update_rows(self.tables, self.table_state, row_gradient, table_rule)
+        if self.average is not None:
+            self.average.lerp_(self.dense, self._average_rate)
+
+    @contextmanager
+    def averaged(self) -> Iterator[None]:
+        """Puts the average, if there is one, in the dense weights' place."""
+        live = self.dense.clone()
+        if self.average is not None:
+            self.dense.copy_(self.average)
+        try:
+            yield
+        finally:
+            self.dense.copy_(live)

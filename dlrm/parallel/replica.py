@@ -83,14 +83,17 @@ class Replica:
     def values(self, dense: Tensor, tables: Tensor) -> dict[str, WholeValue]:
         """Names the parts of a flat vector and a table matrix, as a checkpoint does: unscoped."""
         named = {f"tables/{name}": value for name, value in self.exchange.values(tables).items()}
-        return named | {name: WholeValue(self._view(dense, name)) for name in self._spans}
+        return named | self.dense_values(dense)
+
+    def dense_values(self, dense: Tensor) -> dict[str, WholeValue]:
+        return {name: WholeValue(self._view(dense, name)) for name in self._spans}
 
     def weights(self) -> dict[str, WholeValue]:
         return self.values(self.dense, self.model.tables.weight.detach())
 
-    def initialize(self) -> None:
+    def initialize(self, click_rate: float = 0.5) -> None:
         weights = self.weights()
-        for name, start, block in self.model.initial_values():
+        for name, start, block in self.model.initial_values(click_rate):
             weights[name].write(start, block)
 
     @torch.no_grad()

@@ -61,7 +61,7 @@ def inherit(base: Checkpoint, config: Config) -> Config:
     }
     config = load_config(None, inherited | config.flatten(only_stated=True))
     fixed = [key for key in theirs if key.startswith("model.") and key not in _MAY_CHANGE_DAILY]
-    fixed += ["tables.pooling", "optimizer.name"]
+    fixed += ["tables.pooling", "optimizer.name", "optimizer.average"]
     if differences := _differences(theirs, config.flatten(), fixed):
         raise DlrmError(f"--init-from keeps the model and the optimizer, but here {differences}")
     return config

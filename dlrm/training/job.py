@@ -57,7 +57,7 @@ def run_job(world: World, settings: dict[str, Any]) -> dict[str, Any]:
         step = _build_step(world, config, store)
         with world.taking_long():
             if saved is None:
-                step.replica.initialize()
+                step.initialize(store.train.click_rate, config.training.batch_size or 1)
             if (source := saved or base) is not None:
                 source.restore(step.state())
             if world.is_leader:
@@ -73,15 +73,17 @@ def run_job(world: World, settings: dict[str, Any]) -> dict[str, Any]:
 def _get_ready(run: RunFolder, config: Config, base: Checkpoint | None) -> tuple[Path, Path | None]:
     """The paths of the store and of any checkpoint to resume."""
     saved = run.newest(verify=True)
-    if saved is not None:
-        store = _store_to_resume_on(run, config, saved, base and base.encoder())
-    else:
-        if base is not None:
-            base.verify()
-        store = prepare(config, run.store, base and base.encoder())
+    if base and not saved:
+        base.verify()
+    known = base.encoder() if base else None
+    store = (
+        _store_to_resume_on(run, config, saved, known)
+        if saved
+        else prepare(config, run.store, known)
+    )
     for note in store.encoder.describe(), *store.notes:
         tell(note)
-    return store.path, saved and saved.path
+    return store.path, saved.path if saved else None
 
 
 def _store_to_resume_on(

@@ -87,7 +87,7 @@ class Loop:
         if validating or step % self.config.training.log_every_steps == 0:
             self._log()
         if validating:
-            with self._off_the_clock():
+            with self._off_the_clock(), self.step.optimizer.averaged():
                 saving |= self._validate()
         if saving or self._stop_signal or self._is_finished():
             self._check_finite()

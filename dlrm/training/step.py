@@ -27,6 +27,10 @@ class Step:
         self.loss_sum = torch.zeros((), dtype=torch.float64, device=device)
         self._replayed = replica.replayed(self._train)
 
+    def initialize(self, click_rate: float, batch_size: int) -> None:
+        self.replica.initialize(click_rate)
+        self.optimizer.initialize(batch_size)
+
     def __call__(self, batch: Batch, number: int, eagerly: bool = False) -> None:
         """Takes step `number`, from 0, on a global batch that is on the device."""
         self.set_number(number)
@@ -66,9 +70,13 @@ class Step:
         return bags, losses @ batch.weights[share] / batch.weights.sum().clamp(min=1e-30)
 
     def state(self) -> dict[str, dict[str, WholeValue]]:
-        """All that a checkpoint holds of this step: the `weights`, and any `optimizer` state."""
-        state = {"weights": self.replica.weights()}
-        dense, tables = self.optimizer.dense_state, self.optimizer.table_state
-        if dense is not None and tables is not None:
-            state["optimizer"] = self.replica.values(dense, tables)
+        """What a checkpoint holds: the `weights` that score, and all else under `optimizer`."""
+        replica, optimizer = self.replica, self.optimizer
+        state = {"weights": replica.weights(), "optimizer": {}}
+        if optimizer.dense_state is not None and optimizer.table_state is not None:
+            state["optimizer"] = replica.values(optimizer.dense_state, optimizer.table_state)
+        if optimizer.average is not None:
+            state["weights"] |= replica.dense_values(optimizer.average)
+            live = replica.dense_values(replica.dense)
+            state["optimizer"] |= {f"live/{name}": value for name, value in live.items()}
         return state

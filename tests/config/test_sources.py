@@ -54,4 +54,5 @@ def test_the_reference_recipes_keep_the_references_maths(name):
     data, model, optimizer = config.data, config.model, config.optimizer
     assert (data.min_count, data.numeric_buckets, data.numeric_transform) == (1, 0, "criteo")
     assert (model.init, config.tables.init, config.tables.pooling) == ("dlrm", "dlrm", "sum")
+    assert not (model.first_order or optimizer.average or optimizer.table_prior)
     assert model.dropout == optimizer.weight_decay == optimizer.table_weight_decay == 0

@@ -45,7 +45,8 @@ def test_cross_with_mean_pooling_has_the_values_and_gradients_of_its_formula():
     x = x0 = torch.cat([mlp("bottom", dense).relu(), bags.view(2, -1)], 1)
     for n in 1, 2, 3:
         x = x0 * layer(f"interaction.up{n}", layer(f"interaction.down{n}", x)) + x
-    expected, logits = mlp("top", x)[:, 0], model(dense, ids, offsets)
+    expected = (mlp("top", x) + layer("first_order", bags.view(2, -1)))[:, 0]
+    logits = model(dense, ids, offsets)
     torch.testing.assert_close(logits, expected, atol=1e-4, rtol=1e-4)
 
     (expected.sum() + logits.sum()).backward()
@@ -71,6 +72,12 @@ def test_parameters_start_as_documented(init, table_std, weight_std, bias_std):
     for name, std in expected.items():
         assert float(values[name].std()) == pytest.approx(std, rel=0.06)
         assert abs(float(values[name].mean())) < 0.1 * std
+
+
+def test_by_default_biases_start_at_zero_and_the_logits_at_the_click_rate():
+    biases = {name: block for name, _, block in build().initial_values(0.03) if "bias" in name}
+    assert biases.pop("top/fc3/bias").sigmoid().item() == pytest.approx(0.03)
+    assert len(biases) == 4 and not any(bias.any() for bias in biases.values())
 
 
 def test_dropout_acts_in_training_only():

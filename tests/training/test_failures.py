@@ -111,7 +111,7 @@ def test_a_live_job_keeps_to_loopback_holds_its_folder_and_leaves_no_orphans(sta
 
 
 def test_a_full_disk_leaves_the_earlier_checkpoint_whole(log, tmp_path):
-    settings = {"data.hash_rows": 50_000}
+    settings = {"data.overrides": {"user": {"hash_rows": 150_000}}}
     runs.train(log, tmp_path, settings, max_steps=3)
     before = runs.contents(tmp_path / "checkpoints")
 

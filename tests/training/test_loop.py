@@ -87,7 +87,8 @@ def test_the_profile_shows_each_devices_scoped_layers(log, tmp_path):
 
 def test_a_model_too_large_for_memory_is_refused_before_it_is_allocated(log, tmp_path):
     with pytest.raises(DlrmError, match=r"largest tables are user"):
-        train(log, tmp_path, {"data.hash_rows": 2_000_000_000, "model.dim": 1024})
+        huge = {"data.hash_rows": 2_000_000_000, "model.dim": 1024}
+        dlrm.train(train=log, label="click", out=tmp_path, set=huge)
 
 
 def test_missing_gpus_are_an_error(log, tmp_path):

@@ -19,6 +19,8 @@ class Network(nn.Module):
         self.bottom, self.interaction, self.top = map(
             _stock_layers, (model.bottom, model.interaction, model.top)
         )
+        if model.first_order is not None:
+            self.first_order = nn.Linear(model.first_order.inputs, 1, bias=False)
         vectors = len(model.shape.tables) + 1
         left, right = torch.tril_indices(vectors, vectors, self.settings.itself - 1)
         self.pairs = (left * vectors + right).to(device)  # As a buffer, DDP would broadcast it.
@@ -37,7 +39,10 @@ class Network(nn.Module):
             layers = list(self.interaction.values())
             for down, up in zip(layers[::2], layers[1::2], strict=True):
                 x = torch.addcmul(x, x0, up(down(x)))
-        return self._mlp(self.top, x).squeeze(1).float()
+        logits = self._mlp(self.top, x)
+        if self.settings.first_order:
+            logits = logits + self.first_order(bags.flatten(1))
+        return logits.squeeze(1).float()
 
     def summed_loss(self, logits: Tensor, labels: Tensor) -> Tensor:
         if self.settings.loss == "mse":
