@@ -23,14 +23,14 @@ def main(
 ) -> None:
     if unknown := set(forms or []) - set(FILES):
         raise typer.BadParameter(f"{unknown.pop()} is not one of {', '.join(FILES)}")
-    print("| Form | Rows | `dlrm prepare` | Rows/s | Peak memory | Arrow alone | Ratio |")
+    print("| Form | Rows | `dlrm prepare` | Rows/s | Peak memory | Arrow, first | Arrow, again |")
     print("|---" * 7 + "|")
     with tempfile.TemporaryDirectory() as scratch:
         logs = folder or Path(scratch)
         logs.mkdir(parents=True, exist_ok=True)
         for form in forms or FILES:
             _, _, ours, peak, bare = time_form(form, rows, logs, repeats, settings or [], compare)
-            against = f"{bare:.2f} s | {ours / bare:.1f}x" if bare else " | "
+            against = " | ".join(f"{read:.2f} s ({ours / read:.1f}x)" for read in bare) or "|"
             speed = f"{ours:.1f} s | {rows / ours / 1000:,.0f}k | {peak / 1e9:.2f} GB"
             print(f"| {form} | {rows:,} | {speed} | {against} |", flush=True)
 

@@ -1,10 +1,12 @@
 """Times `dlrm prepare`, as a whole command, against Arrow merely reading the same file."""
 
+import multiprocessing
 import shutil
 import statistics
 import subprocess
 import sys
 import time
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
@@ -31,7 +33,8 @@ class Timing(NamedTuple):
     rows: int
     prepare_seconds: float
     peak_bytes: int
-    read_seconds: float | None
+    read_seconds: list[float]
+    """Arrow's first read in a new process, then its second, which finds its memory mapped."""
 
 
 def make_log(form: str, rows: int, folder: Path) -> Path:
@@ -51,8 +54,10 @@ def time_form(
         seconds, peak = _time_prepare(path, folder / "store", settings)
         ours.append(seconds)
         peaks.append(peak)
-        theirs += [_time_read(form, path)] if compare else []
-    bare = statistics.median(theirs) if compare else None
+        if compare:
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+                theirs.append(list(process.map(_time_read, [form] * 2, [path] * 2)))
+    bare = [statistics.median(times) for times in zip(*theirs, strict=True)]
     return Timing(form, rows, statistics.median(ours), max(peaks), bare)
 
 

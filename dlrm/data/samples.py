@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Generator
+import mmap
+from collections.abc import Callable, Generator
 from contextlib import closing
 from typing import TYPE_CHECKING
 
@@ -19,11 +20,13 @@ if TYPE_CHECKING:
 CHUNK_ROWS = 256
 WINDOW_CHUNKS = 512
 _SPAN_BYTES, _SPAN_BATCHES = 8 << 20, 256
+_LARGE_BYTES = 1 << 30
 
 
 class Samples:
     def __init__(self, rows: Rows, clicks: int) -> None:
         self._rows = rows
+        self._bytes = sum(array.nbytes for array in rows if array is not None)
         self.click_rate = clicks / max(len(self), 1)
 
     def __len__(self) -> int:
@@ -36,8 +39,8 @@ class Samples:
 
         The next few megabytes are gathered in the background while these are in use.
         """
-        order = _Shuffle(len(self), *shuffle).rows if shuffle else np.arange
-        row_bytes = sum(a.nbytes for a in self._rows if a is not None) // max(len(self), 1)
+        order = _Shuffle(len(self), shuffle, self._request).rows if shuffle else np.arange
+        row_bytes = self._bytes // max(len(self), 1)
         span = batch_size * min(max(_SPAN_BYTES // (row_bytes * batch_size + 1), 1), _SPAN_BATCHES)
 
         def gather(first: int) -> list[Batch]:
@@ -49,6 +52,23 @@ class Samples:
             for batches in spans:
                 yield from batches
 
+    def _request(self, chunks: np.ndarray) -> None:
+        """Asks the disk for just these chunks. On a page fault the system would read ten times as
+        much, which is wasted where the store does not stay in memory."""
+        if self._bytes < _LARGE_BYTES:
+            return
+        starts = self._rows.starts
+        for array in self._rows[::-1]:  # The ids come after the `starts` that locate them.
+            if array is None or not isinstance(array.base, mmap.mmap):
+                continue
+            bounds = np.stack([chunks, chunks + CHUNK_ROWS], axis=1)
+            if array is self._rows.ids and starts is not None:
+                bounds = np.where(bounds < len(self), starts.take(bounds, mode="clip"), len(array))
+            for first, end in (bounds * array.strides[0]).tolist():
+                if first < end:
+                    page = first - first % mmap.PAGESIZE
+                    array.base.madvise(mmap.MADV_WILLNEED, page, end - page)
+
 
 class _Shuffle:
     """Deals chunks of consecutive rows into windows, and shuffles the rows of each window.
@@ -56,8 +76,10 @@ class _Shuffle:
     So the disk is read a chunk at a time, and still every window draws on the whole store.
     """
 
-    def __init__(self, count: int, seed: int, epoch: int) -> None:
-        self._count, self._key = count, (seed, epoch)
+    def __init__(
+        self, count: int, key: tuple[int, int], request: Callable[[np.ndarray], None]
+    ) -> None:
+        self._count, self._key, self._request = count, key, request
         chunks = shuffled(np.arange(0, count, CHUNK_ROWS), *self._key, "chunks")
         # Windows of even size, since a small last one would be poorly mixed.
         self._windows = np.array_split(chunks, max(-(-len(chunks) // WINDOW_CHUNKS), 1))
@@ -75,5 +97,6 @@ class _Shuffle:
         return np.concatenate(pieces)
 
     def _shuffled(self, window: int) -> np.ndarray:
+        self._request(np.sort(self._windows[window]))
         rows = (self._windows[window][:, None] + np.arange(CHUNK_ROWS)).ravel()
         return shuffled(rows[rows < self._count], *self._key, "window", window)

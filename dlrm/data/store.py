@@ -1,6 +1,7 @@
 """The store: an encoder, and the rows that it encoded as flat memory-mapped files."""
 
 import hashlib
+import mmap
 import os
 from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -51,13 +52,14 @@ class Store:
 
 
 def _map(folder: Path, content: Mapping[str, Any]) -> Samples:
-    arrays = {}
+    arrays: dict[str, np.ndarray] = {}
     for name, (dtype, shape) in content["arrays"].items():
         path = folder / f"{name}.bin"
         if path.stat().st_size != np.prod(shape) * np.dtype(dtype).itemsize:
             raise ValueError(f"{path} has the wrong size")
-        mapped = np.memmap(path, dtype, "r", shape=tuple(shape)) if all(shape) else None
-        arrays[name] = np.empty(shape, dtype) if mapped is None else np.asarray(mapped)
+        with path.open("rb") as file:
+            mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if all(shape) else None
+        arrays[name] = np.ndarray(shape, dtype, mapped)
     return Samples(Rows(**arrays), content["clicks"])
 
 

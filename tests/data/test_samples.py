@@ -47,7 +47,8 @@ def test_a_store_sorted_by_label_is_mixed_while_read_in_chunks():
     assert len(chunks.unique()) <= samples.WINDOW_CHUNKS
 
 
-def test_bags_stay_with_their_rows_and_a_batch_holds_only_its_own(fit, write):
+def test_bags_stay_with_their_rows_and_a_batch_holds_only_its_own(fit, write, monkeypatch):
+    monkeypatch.setattr(samples, "_LARGE_BYTES", 0)
     train = fit(write(as_csv(shop_rows(700)))).train
     plain, batches = samples_of(train.batches(700)), list(train.batches(33, shuffle=(0, 0)))
     assert samples_of(batches) != plain
