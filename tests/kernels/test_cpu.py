@@ -38,7 +38,8 @@ def every_operation(kernels, seed=0):
     kernels.update_rows(weight, state, gradient, rule)
     kernels.update_dense(*dense, rule._replace(name="adagrad"))
     dropped = kernels.dropout(gate, 0.3, rule.key, 7)
-    return [*results, *groups, kernels.sum_rows(gradient), weight, state, dense, dropped]
+    results += groups.rows, groups.starts, groups.bags[: groups.starts[-1]]
+    return [*results, kernels.sum_rows(gradient), weight, state, dense, dropped]
 
 
 def assert_same_bits(actual, expected):

@@ -3,6 +3,8 @@
 import collections
 import math
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import numpy as np
 import torch
@@ -54,3 +56,13 @@ def scratch(floats: int) -> Tensor:
     if memory.nbytes <= _LARGEST_KEPT:
         _this_thread.scratch, _this_thread.floats = memory, floats
     return memory
+
+
+@contextmanager
+def own_scratch() -> Iterator[None]:
+    """No call outside shares the scratch of those inside, so any thread may replay them."""
+    _this_thread.floats = -1
+    try:
+        yield
+    finally:
+        _this_thread.floats = -1

@@ -5,7 +5,16 @@ from torch import Tensor
 
 from dlrm.errors import DlrmError
 from dlrm.kernels.cpu.buffers import empty, scratch
-from dlrm.kernels.cpu.launch import Kernel, Pointer, barrier, inlined, share, thread, threads
+from dlrm.kernels.cpu.launch import (
+    Kernel,
+    Pointer,
+    barrier,
+    inlined,
+    share,
+    this_thread,
+    thread,
+    threads,
+)
 from dlrm.kernels.cpu.tables import bag_layout, bag_start
 from dlrm.kernels.cpu.vectors import as_longs
 from dlrm.kernels.interface import RowGroups
@@ -52,12 +61,12 @@ def _group(
     rows: Pointer,
     offsets: Pointer,
     bags: int,
-    count: int,
     bag_bits: int,
     row_bits: int,
     most_digit_bits: int,
 ) -> None:
     keys, padding = as_longs(memory), bag_start(offsets, 0)
+    count = bag_start(offsets, bags) - padding
     spare, tallies = keys + count, keys + 2 * count
     first, last = share(bags)
     for bag in range(first, last):
@@ -94,7 +103,7 @@ def _group(
 
 
 def group(rows: Tensor, offsets: Tensor | None, row_limit: int) -> RowGroups:
-    count = rows.numel() if offsets is None else int(offsets[-1] - offsets[0])
+    count = rows.numel()
     offsets, bags = bag_layout(rows, offsets)
     bag_bits, row_bits = bags.bit_length(), max(row_limit.bit_length(), 1)
     if max(count, bags) >= 2**31 or bag_bits + row_bits > 63:
@@ -110,8 +119,8 @@ def group(rows: Tensor, offsets: Tensor | None, row_limit: int) -> RowGroups:
     _group(
         2 * count,
         *(distinct, starts, members, found, memory),
-        *(rows.contiguous(), offsets, bags, count),
+        *(rows.contiguous(), offsets, bags),
         *(bag_bits, row_bits, most_digit_bits),
     )
-    groups = int(found)
+    groups = int(found) if this_thread.recording is None else count
     return RowGroups(distinct[:groups], starts[: groups + 1], members, found)

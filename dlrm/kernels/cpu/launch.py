@@ -9,6 +9,7 @@ import functools
 import hashlib
 import logging
 import struct
+import threading
 from collections.abc import Callable
 from pathlib import Path
 from types import FunctionType
@@ -23,6 +24,8 @@ from dlrm.errors import DlrmError
 
 Pointer: TypeAlias = Any
 """A tensor's first element, inside a kernel. None and empty tensors are null, and so false."""
+
+Action = Callable[[], object]
 
 Outcome = ctypes.c_int64
 """A number for a kernel to write, which is cheaper to make and to read than a tensor."""
@@ -73,6 +76,27 @@ def share(count: int) -> tuple[int, int]:
     return count * thread() // threads(), count * (thread() + 1) // threads()
 
 
+class _ThisThread(threading.local):
+    recording: list[Action] | None = None
+    """While this is a list, work is added to it instead of being done."""
+
+
+this_thread = _ThisThread()
+
+
+def in_turn(action: Action) -> None:
+    """Does `action` after the kernels launched so far: now, or in every replay."""
+    if this_thread.recording is None:
+        action()
+    else:
+        this_thread.recording.append(action)
+
+
+def _run_widely(address: int, packed: bytes, most_threads: int) -> None:
+    # OpenMP ends the threads that a smaller team leaves out, so work takes one thread or all.
+    _run_on_team(address, packed, min(torch.get_num_threads(), most_threads), 0)
+
+
 class Kernel:
     """A function that every thread runs, compiled on first use for its tensors' dtypes.
 
@@ -105,11 +129,17 @@ class Kernel:
                 raise ValueError("the numba kernels need contiguous tensors on the CPU")
         key = tuple(kinds)
         compiled, run_here, layout = self._variants.get(key) or self._compile(key)
+        packed = layout.pack(*values)
         if work < _PARALLEL_WORK:
-            run_here(layout.pack(*values))
+            launch = functools.partial(run_here, packed)
         else:
-            # OpenMP ends the threads that a smaller team leaves out, so it is one or all.
-            _run_on_team(compiled.address, layout.pack(*values), torch.get_num_threads(), 0)
+            launch = functools.partial(
+                _run_widely, compiled.address, packed, torch.get_num_threads()
+            )
+        if this_thread.recording is not None:
+            kept = [a.detach() if isinstance(a, torch.Tensor) else a for a in arguments]
+            vars(launch)["memory"] = kept
+        in_turn(launch)
 
     def _compile(self, kinds: tuple[object, ...]) -> tuple[Any, Any, struct.Struct]:
         if unknown := set(kinds) - set(_ARGUMENT_TYPES):

@@ -22,18 +22,18 @@ def noise(key: int, row: int, column: int) -> int:
 
 @Kernel
 def _dropout(
-    y: Pointer, x: Pointer, samples: int, width: int, rate: float, key: int, first_sample: int
+    y: Pointer, x: Pointer, samples: int, width: int, rate: float, key: Pointer, first_sample: int
 ) -> None:
-    threshold, kept = int(rate * 2**32), np.float32(1 - rate)
+    threshold, kept, step_key = int(rate * 2**32), np.float32(1 - rate), key[0]
     first, last = share(samples)
     for sample in range(first, last):
         for column in range(width):
             value = x[sample * width + column] / kept
-            dropped = noise(key, first_sample + sample, column) < threshold
+            dropped = noise(step_key, first_sample + sample, column) < threshold
             y[sample * width + column] = np.float32(0) if dropped else value
 
 
 def dropout(x: Tensor, rate: float, key: Tensor, first_sample: int) -> Tensor:
     y = empty(*x.shape)
-    _dropout(x.numel(), y, x.contiguous(), *x.shape, float(rate), int(key), first_sample)
+    _dropout(x.numel(), y, x.contiguous(), *x.shape, float(rate), key, first_sample)
     return y

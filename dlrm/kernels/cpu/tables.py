@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from dlrm.kernels.cpu.buffers import empty
-from dlrm.kernels.cpu.launch import Kernel, Outcome, Pointer, inlined, share
+from dlrm.kernels.cpu.launch import Kernel, Outcome, Pointer, in_turn, inlined, share
 from dlrm.kernels.cpu.vectors import fma, load, prefetch, splat, store
 
 _NO_OFFSETS = empty(0, dtype=torch.int64)
@@ -106,8 +106,13 @@ def locate(ids: Tensor, offsets: Tensor | None, table_starts: Tensor) -> Tensor:
         raise IndexError("the bags do not match the tables")
     rows, fault = empty(count, dtype=torch.int64), Outcome()
     _locate(count, rows, fault, ids.contiguous(), count, offsets, bags, table_starts, tables)
-    if fault.value:
-        raise IndexError(_FAULTS[fault.value])
+
+    def check() -> None:
+        found, fault.value = fault.value, 0
+        if found:
+            raise IndexError(_FAULTS[found])
+
+    in_turn(check)
     return rows
 
 

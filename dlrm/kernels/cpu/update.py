@@ -23,14 +23,14 @@ _APART = 64
 """The floats between two threads' scratch rows, which must not share a cache line."""
 _NO_BF16 = empty(0).bfloat16()
 
-Gradient = tuple[Pointer, int, int, Pointer, Pointer, int, int]
-"""A `RowGradient` in a kernel: values, dim, groups, starts, bags, and the range of bags held."""
+Gradient = tuple[Pointer, int, Pointer, Pointer, Pointer, int, int]
+"""A `RowGradient` in a kernel: values, dim, count, starts, bags, and the range of bags held."""
 
 
 def _flattened(gradient: RowGradient) -> Gradient:
     groups, values, first_bag, _ = gradient
-    (held, dim), count = values.shape, int(groups.count)
-    return values.contiguous(), dim, count, groups.starts, groups.bags, first_bag, first_bag + held
+    (held, dim), (_, starts, bags, count) = values.shape, groups
+    return values.contiguous(), dim, count, starts, bags, first_bag, first_bag + held
 
 
 @inlined
@@ -41,12 +41,13 @@ def _sum_group(total: Pointer, group: int, gradient: Gradient, ahead: int) -> No
         start += 1
     while start < stop and bags[stop - 1] >= last_bag:
         stop -= 1
-    add_rows(total, values + -first_bag * dim, null(), dim, bags, start, stop, starts[count], ahead)
+    by_bag = values + -first_bag * dim
+    add_rows(total, by_bag, null(), dim, bags, start, stop, starts[count[0]], ahead)
 
 
 @Kernel
 def _sum_rows(sums: Pointer, *gradient: Any) -> None:
-    dim, count = gradient[1], gradient[2]
+    dim, count = gradient[1], gradient[2][0]
     ahead = rows_ahead(dim)
     for run in range(thread() * _RUN, count, threads() * _RUN):
         for group in range(run, min(run + _RUN, count)):
@@ -108,40 +109,40 @@ def _update_rows(
     rows: Pointer,
     noise_rows: Pointer,
     memory: Pointer,
-    kept: float,
-    lr: float,
-    key: int,
+    rate: Pointer,
+    weight_decay: float,
+    key: Pointer,
     *gradient: Any,
 ) -> None:
     """The weights are either `fp32` or `bf16`, and at most one of the two states is given."""
-    dim, count = gradient[1], gradient[2]
+    dim, count = gradient[1], gradient[2][0]
+    lr, kept = rate[0], 1 - rate[0] * weight_decay
+    if lr == 0:
+        return
     total, ahead = memory + thread() * (dim + _APART), rows_ahead(dim)
     for run in range(thread() * _RUN, count, threads() * _RUN):
         for group in range(run, min(run + _RUN, count)):
             row, later = rows[group], rows[min(group + ahead, count - 1)]
             _sum_group(total, group, gradient, ahead)
-            rate, squares = lr, state
+            row_lr, squares = lr, state
             if state:
                 prefetch_row(state, later, dim)
                 squares = state + row * dim
             if row_state:
                 prefetch_row(row_state, later, 1)
-                rate = lr / _rowwise_root(row_state + row, total, dim)
+                row_lr = lr / _rowwise_root(row_state + row, total, dim)
             if fp32:
                 prefetch_row(fp32, later, dim)
-                _apply(fp32 + row * dim, fp32 + row * dim, squares, total, dim, kept, rate)
+                _apply(fp32 + row * dim, fp32 + row * dim, squares, total, dim, kept, row_lr)
             else:
                 prefetch_row(bf16, later, dim)
-                _apply(total, bf16 + row * dim, squares, total, dim, kept, rate)
-                _round_randomly(bf16 + row * dim, total, dim, key, noise_rows[group])
+                _apply(total, bf16 + row * dim, squares, total, dim, kept, row_lr)
+                _round_randomly(bf16 + row * dim, total, dim, key[0], noise_rows[group])
 
 
 def update_rows(
     weight: Tensor, state: Tensor | None, gradient: RowGradient, rule: UpdateRule
 ) -> None:
-    lr = float(rule.lr)
-    if not lr:
-        return
     dim, rows = weight.shape[1], gradient.groups.rows
     _update_rows(
         gradient.groups.bags.numel() * dim,
@@ -150,17 +151,23 @@ def update_rows(
         rows,
         rows if gradient.noise_rows is None else gradient.noise_rows,
         scratch(torch.get_num_threads() * (dim + _APART)),
-        1 - lr * rule.weight_decay,
-        lr,
-        int(rule.key),
+        *(rule.lr, float(rule.weight_decay), rule.key),
         *_flattened(gradient),
     )
 
 
 @Kernel
 def _update_dense(
-    weight: Pointer, state: Pointer, gradient: Pointer, count: int, kept: float, lr: float
+    weight: Pointer,
+    state: Pointer,
+    gradient: Pointer,
+    count: int,
+    rate: Pointer,
+    weight_decay: float,
 ) -> None:
+    lr, kept = rate[0], 1 - rate[0] * weight_decay
+    if lr == 0:
+        return
     first, last = share((count + _LANES - 1) // _LANES)
     start, stop = first * _LANES, min(last * _LANES, count)
     squares = state + start if state else state
@@ -168,6 +175,5 @@ def _update_dense(
 
 
 def update_dense(weight: Tensor, state: Tensor | None, gradient: Tensor, rule: UpdateRule) -> None:
-    if lr := float(rule.lr):
-        count = weight.numel()
-        _update_dense(count // 4, weight, state, gradient, count, 1 - lr * rule.weight_decay, lr)
+    count = weight.numel()
+    _update_dense(count // 4, weight, state, gradient, count, rule.lr, float(rule.weight_decay))

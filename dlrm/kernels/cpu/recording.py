@@ -1,0 +1,84 @@
+"""A CPU's counterpart of a CUDA graph: it records kernel launches and torch operations once.
+
+Replaying them skips the modules, autograd and allocation, which take most of a small batch's time.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from dlrm.errors import DlrmError
+from dlrm.kernels.cpu.buffers import own_scratch
+from dlrm.kernels.cpu.launch import Action, this_thread
+
+_READS_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+
+
+class CpuRecorder:
+    """What is recorded keeps all its memory, so that each address stays valid."""
+
+    def aside(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
+    @contextlib.contextmanager
+    def capturing(self) -> Iterator[None]:
+        """Surrounds all the segments of one capture."""
+        with own_scratch(), _TorchRecorder():
+            yield
+
+    def begin(self) -> None:
+        this_thread.recording = []
+
+    def end(self) -> Action:
+        """What replays the work since `begin`, none of which has run."""
+        actions, this_thread.recording = this_thread.recording, None
+        return functools.partial(_replay, actions)
+
+
+def _replay(actions: list[Action]) -> None:
+    with torch.inference_mode():
+        for action in actions:
+            action()
+
+
+class _TorchRecorder(TorchDispatchMode):
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Skipping it means importing it, which takes seconds.
+
+    def __torch_dispatch__(self, operation: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, recording = kwargs or {}, this_thread.recording
+        if recording is None or torch.Tag.inplace_view in operation.tags:
+            return operation(*args, **kwargs)
+        if _READS_VALUES.intersection(operation.tags):
+            raise DlrmError(f"a step with {operation} cannot be replayed: set kernels=reference")
+        # Aliases, since autograd copies a gradient that anything else refers to.
+        kept_args, kept_kwargs = tree_map_only(Tensor, Tensor.detach, (args, kwargs))
+        call = functools.partial(operation, *kept_args, **kept_kwargs)
+        if operation._schema.is_mutable:
+            recording.append(call)
+            return kwargs.get("out", args[0]) if operation._schema.returns else None
+        # This changes nothing that exists, so it can run now to give its results their memory.
+        results = operation(*args, **kwargs)
+        if _memories(results) - _memories((args, kwargs)) and "empty" not in operation.__name__:
+            recording.append(_into(tree_map_only(Tensor, Tensor.detach, results), call))
+        return results
+
+
+def _memories(values: Any) -> set[int]:
+    tensors = (value for value in tree_leaves(values) if isinstance(value, Tensor))
+    return {tensor.untyped_storage().data_ptr() for tensor in tensors}
+
+
+def _into(results: Any, call: Callable[[], Any]) -> Action:
+    if isinstance(results, Tensor):
+        return lambda: results.copy_(call())
+    return lambda: [
+        old.copy_(new) for old, new in zip(results, call(), strict=True) if old is not None
+    ]
