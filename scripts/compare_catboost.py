@@ -1,4 +1,4 @@
-"""Reproduces the table in docs/quality.md: our defaults beside CatBoost's, on the same files.
+"""Reproduces the table in docs/model.md: our defaults beside CatBoost's, on the same files.
 
     pip install catboost pandas
     python scripts/compare_catboost.py FOLDER
