@@ -43,7 +43,7 @@ class TrainingConfig(Section):
     shuffle: bool = True
     """Whether each epoch takes the rows in a new order."""
     valid_every_steps: PositiveInt | None = None
-    """Steps between validations. By default it suits the number of rows."""
+    """Steps between validations. By default there are up to four an epoch, one at its end."""
     patience: NonNegativeInt = 4
     """Stop after this many validations without a better log loss. 0 never stops early."""
     log_every_steps: PositiveInt = 50

@@ -20,7 +20,13 @@ from dlrm.training.divergence import diverged, find_culprit
 from dlrm.training.profile import PROFILED_STEPS, profiled
 from dlrm.training.reporter import Reporter
 from dlrm.training.step import Step
-from dlrm.training.stopping import is_finished, last_step, record_validation
+from dlrm.training.stopping import (
+    is_finished,
+    is_validation_step,
+    last_step,
+    record_validation,
+    steps_per_epoch,
+)
 
 _SAVE = 1
 """A rank's vote for a checkpoint. A signal's number, which is higher, is a vote to stop as well."""
@@ -34,9 +40,8 @@ class Loop:
         self.step, self.store, self.run, self.progress = step, store, run, progress
         self.world = step.world
         self.config: Config = step.model.config
-        training = self.config.training
-        assert training.batch_size and training.valid_every_steps
-        self.batch_size, self.valid_every_steps = training.batch_size, training.valid_every_steps
+        assert self.config.training.batch_size
+        self.batch_size = self.config.training.batch_size
         self.last_step = last_step(self.config, len(store.train))
         self._first_step = self._logged_step = progress.step
         self._unlogged_samples = 0
@@ -111,13 +116,17 @@ class Loop:
 
     def _validation_is_due(self) -> bool:
         step = self.progress.step
-        wanted = step % self.valid_every_steps == 0 or step >= self.last_step
-        return wanted and step != self.progress.validated_step
+        return (
+            self._on_schedule() or step >= self.last_step
+        ) and step != self.progress.validated_step
+
+    def _on_schedule(self) -> bool:
+        return is_validation_step(self.config, len(self.store.train), self.progress.step)
 
     def _check_finite(self) -> None:
         if not self.step.finite:
             number = self._first_step + int(self.step.applied)
-            epoch, batches = divmod(number, math.ceil(len(self.store.train) / self.batch_size))
+            epoch, batches = divmod(number, steps_per_epoch(self.config, len(self.store.train)))
             batch = next(self._batches(epoch, batches * self.batch_size))
             raise diverged(number + 1, find_culprit(self.step, batch, number))
 
@@ -143,7 +152,7 @@ class Loop:
         metrics, step = tally.metrics(), self.progress.step
         if not math.isfinite(metrics["log_loss"] or 0):
             raise diverged(step, f"the validation loss after {self.world.scope()}top")
-        is_best = record_validation(self.progress, metrics, step % self.valid_every_steps == 0)
+        is_best = record_validation(self.progress, metrics, self._on_schedule())
         if self._reporter and metrics["log_loss"] is not None:
             self._reporter.validation(tally, is_best)
         return is_best

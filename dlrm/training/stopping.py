@@ -1,4 +1,4 @@
-"""When a run is finished, and which of its validations is the best."""
+"""When a run validates, which validation is the best, and when the run is finished."""
 
 import math
 
@@ -6,12 +6,27 @@ from dlrm.checkpoint import Progress
 from dlrm.config import Config
 from dlrm.metrics import Metrics
 
+_VALIDATIONS_PER_EPOCH = 4
+_LEAST_STEPS_BETWEEN = 20
+
+
+def steps_per_epoch(config: Config, rows: int) -> int:
+    assert config.training.batch_size
+    return math.ceil(rows / config.training.batch_size)
+
 
 def last_step(config: Config, rows: int) -> int:
-    training = config.training
-    assert training.batch_size
-    steps = training.epochs * math.ceil(rows / training.batch_size)
-    return min(steps, training.max_steps or steps)
+    steps = config.training.epochs * steps_per_epoch(config, rows)
+    return min(steps, config.training.max_steps or steps)
+
+
+def is_validation_step(config: Config, rows: int, step: int) -> bool:
+    """By default, even parts of an epoch: a model is often best just before it sees rows again."""
+    if config.training.valid_every_steps:
+        return step % config.training.valid_every_steps == 0
+    epoch = steps_per_epoch(config, rows)
+    parts = min(max(epoch // _LEAST_STEPS_BETWEEN, 1), _VALIDATIONS_PER_EPOCH)
+    return step * parts % epoch < parts
 
 
 def ran_out_of_patience(config: Config, progress: Progress) -> bool:

@@ -50,6 +50,11 @@ def test_early_stopping_keeps_the_best_checkpoint_and_the_last(log, tmp_path):
     assert dlrm.load(run).evaluate(flipped)["log_loss"] == pytest.approx(best["log_loss"], 1e-5)
 
 
+def test_validation_comes_four_times_an_epoch_and_at_each_end(log, tmp_path):
+    run = train(log, tmp_path, batch_size=6)
+    assert [line["step"] for line in logged(run, "valid")] == [23, 45, 68, 90, 113, 135, 158, 180]
+
+
 def test_a_checkpoint_is_also_taken_on_a_timer(log, tmp_path):
     run = train(
         log, tmp_path, {"checkpoint.every_minutes": 1e-9, "checkpoint.keep": 9}, max_steps=4
