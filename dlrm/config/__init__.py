@@ -1,7 +1,7 @@
 """Typed settings, and how they are read."""
 
 from dlrm.config.data import DataConfig
-from dlrm.config.defaults import default_batch_size
+from dlrm.config.defaults import sized_for
 from dlrm.config.job import Config, DeviceKind, KernelName
 from dlrm.config.model import Initializer, InputsConfig, ModelConfig, Normal, TablesConfig, Uniform
 from dlrm.config.sources import dump_config, load_config, load_settings, parse_assignments
@@ -21,9 +21,9 @@ __all__ = [
     "Precision",
     "TablesConfig",
     "Uniform",
-    "default_batch_size",
     "dump_config",
     "load_config",
     "load_settings",
     "parse_assignments",
+    "sized_for",
 ]

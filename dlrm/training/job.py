@@ -6,7 +6,7 @@ from typing import Any
 
 from dlrm.checkpoint import Checkpoint, Progress, RunFolder
 from dlrm.checkpoint.durable import discard, remove
-from dlrm.config import Config, default_batch_size, load_config
+from dlrm.config import Config, load_config, sized_for
 from dlrm.data import Encoder, Store, is_current, prepare
 from dlrm.errors import DlrmError
 from dlrm.kernels import kernel_name
@@ -113,10 +113,8 @@ def _store_to_resume_on(
 def _resolved(config: Config, store: Store) -> Config:
     """`config` with all that the data decided written into it."""
     decided = {f"data.{role}": columns for role, columns in store.encoder.roles().items()}
-    batch_size = config.training.batch_size or default_batch_size(len(store.train))
-    return load_config(
-        config, {"data.label": store.encoder.label, "training.batch_size": batch_size, **decided}
-    )
+    config = load_config(config, {"data.label": store.encoder.label, **decided})
+    return sized_for(config, len(store.train))
 
 
 def _progress_to_go_on_from(saved: Checkpoint | None, config: Config, rows: int) -> Progress:
