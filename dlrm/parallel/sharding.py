@@ -29,6 +29,7 @@ class ShardedExchange:
         held = [-(-table.rows // n) for table, n in zip(tables.shapes, self._holders, strict=True)]
         self._starts = [0, *itertools.accumulate(held)]
         self.local_rows = self._starts[-1]
+        self._memory = torch.empty(0, dtype=torch.uint8, device=world.device)
         self._all_rows = len(tables.weight)
         self._layout = torch.tensor([self._starts[:-1], self._holders], device=world.device).long()
 
@@ -57,7 +58,7 @@ class ShardedExchange:
         """The last lookup's gradient for the rows held here. Ready after `world.finish_sums`."""
         sums = self.kernels.sum_rows(RowGradient(self._slot_groups, bag_gradients))
         fetched = sum(self._asked)
-        returned = zeros((len(self._served), self.tables.dim), sums.dtype, sums.device)
+        returned = self._buffer(len(self._served), sums.dtype)
         self.world.all_to_all(sums[:fetched], self._asked, returned, self._asked_here)
         groups = _trimmed(self.kernels.group(self._served, None, self._all_rows))
         gradients = [RowGradient(groups, returned)]
@@ -72,17 +73,17 @@ class ShardedExchange:
     def _assign_slots(self, rows: Tensor) -> tuple[Tensor, list[Tensor]]:
         """Each id's slot, and the distinct rows wanted of each owner, then of small tables."""
         groups = _trimmed(self.kernels.group(rows, None, self._all_rows))
-        owners, order = self._owners(groups.rows).sort(stable=True)
-        slot_of_group = torch.empty_like(order)
-        slot_of_group[order] = torch.arange(len(order), device=order.device)
-        slots = torch.empty_like(rows)
-        slots[groups.bags] = slot_of_group.repeat_interleave(groups.starts.diff())
+        owners = self._owners(groups.rows)
+        order = self.kernels.group(owners, None, self.world.size + 1).bags.long()
+        slot_of_group = _scattered(torch.arange(len(order), device=order.device), order)
+        group_of_id = torch.repeat_interleave(groups.starts.diff(), output_size=len(rows))
+        slots = _scattered(slot_of_group.index_select(0, group_of_id), groups.bags.long())
         counts = owners.bincount(minlength=self.world.size + 1).tolist()
-        return slots, list(groups.rows[order].split(counts))
+        return slots, list(groups.rows.index_select(0, order).split(counts))
 
     def _fetch(self, wanted: list[Tensor]) -> Tensor:
         """The working table. Meanwhile this device serves the rows that it owns."""
-        world, weight = self.world, self.tables.weight
+        world = self.world
         *requests, self._small_wanted = wanted
         self._asked = [len(request) for request in requests]
         counts, one_each = torch.tensor(self._asked, device=world.device), [1] * world.size
@@ -93,7 +94,7 @@ class ShardedExchange:
         world.all_to_all(torch.cat(requests), self._asked, self._served, self._asked_here)
 
         fetched = sum(self._asked)
-        working = zeros((sum(map(len, wanted)), self.tables.dim), weight.dtype, world.device)
+        working = self._buffer(sum(map(len, wanted)), self.tables.weight.dtype)
         world.all_to_all(self._read(self._served), self._asked_here, working[:fetched], self._asked)
         working[fetched:] = self._read(self._small_wanted)
         return working
@@ -105,6 +106,13 @@ class ShardedExchange:
         rows = self.kernels.locate(batch.ids, batch.offsets, self.tables.starts)
         touched = _trimmed(self.kernels.group(rows, batch.offsets, self._all_rows)).rows
         return touched[self._owners(touched) == self.world.size]
+
+    def _buffer(self, rows: int, dtype: torch.dtype) -> Tensor:
+        """Room for the working table, and later for the gradients: fresh pages would be slow."""
+        size = rows * self.tables.dim * dtype.itemsize
+        if size > len(self._memory):
+            self._memory = zeros((size + size // 8,), torch.uint8, self.world.device)
+        return self._memory[:size].view(dtype).view(rows, self.tables.dim)
 
     def _read(self, rows: Tensor) -> Tensor:
         weight = self.tables.weight
@@ -135,3 +143,7 @@ class ShardedExchange:
 def _trimmed(groups: RowGroups) -> RowGroups:
     count = int(groups.count)
     return groups._replace(rows=groups.rows[:count], starts=groups.starts[: count + 1])
+
+
+def _scattered(values: Tensor, places: Tensor) -> Tensor:
+    return torch.empty_like(values).scatter_(0, places, values)

@@ -1,7 +1,6 @@
 """This process's place among the devices, and the collectives between them."""
 
 import threading
-import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -39,12 +38,10 @@ class World:
         self.connected = host_group is not None
         self.bytes_sent = 0
         """The payload handed to gradient and row collectives so far."""
-        self.seconds_waited = 0.0
-        """The host's time inside collectives so far."""
         self.outside_graph: Callable[[Action], object] = lambda action: action()
         """Runs what a CUDA graph cannot hold. A capture replaces it, to cut the graph there."""
         self._host_group = host_group
-        self._pending: list[dist.Work] = []
+        self._pending: list[Action] = []
 
     def scope(self, rank: int | None = None) -> str:
         """The prefix of a device's layer names, such as `gpu_1/`. A lone device has none."""
@@ -61,7 +58,7 @@ class World:
             part = tensor if rows is None else tensor[: rows()]
             self.bytes_sent += part.nbytes
             with self._communicating():
-                self._pending.append(dist.all_reduce(part, async_op=True))
+                self._pending.append(self._all_reduce(part))
 
         if self.connected:
             self.outside_graph(start)
@@ -70,7 +67,7 @@ class World:
         def finish() -> None:
             with self._communicating():
                 while self._pending:
-                    self._pending.pop(0).wait()
+                    self._pending.pop(0)()
 
         if self.connected:
             self.outside_graph(finish)
@@ -100,10 +97,10 @@ class World:
         """The highest of the ranks' votes. It waits for them all, but never for a GPU."""
         if not self.connected:
             return vote
-        votes = torch.tensor([vote])
-        with self._communicating():
-            dist.all_reduce(votes, dist.ReduceOp.MAX, self._host_group)
-        return int(votes)
+        mine, votes = torch.full((2, self.size), int(vote))
+        with self._communicating():  # One hop, where an all-reduce would go round the ring.
+            dist.all_to_all_single(votes, mine, group=self._host_group)
+        return max(votes.tolist())
 
     @contextmanager
     def taking_long(self) -> Iterator[None]:
@@ -129,14 +126,22 @@ class World:
         if failures:
             raise failures[0]
 
+    def _all_reduce(self, tensor: Tensor) -> Action:
+        """Starts the sum, and returns what waits for it."""
+        if self.size != 2 or tensor.is_cuda:
+            return dist.all_reduce(tensor, async_op=True).wait
+        # A pair just swaps: gloo's ring takes several round trips, and a + b is b + a to the bit.
+        theirs, sizes = torch.empty_like(tensor), [len(tensor)] * 2
+        sizes[self.rank] = 0
+        swap = dist.all_to_all_single(theirs, tensor, sizes, sizes, async_op=True)
+        return lambda: (swap.wait(), tensor.add_(theirs))
+
     @contextmanager
     def _communicating(self) -> Iterator[None]:
-        start = time.perf_counter()
         try:
             yield
         except RuntimeError as error:
             raise LostPeerError(f"rank {self.rank} lost the other devices: {error}") from error
-        self.seconds_waited += time.perf_counter() - start
 
 
 def device_scope(device_type: str, rank: int, devices: int) -> str:
