@@ -33,12 +33,13 @@ class CpuRecorder:
             yield
 
     def begin(self) -> None:
-        this_thread.recording = []
+        self._actions: list[Action] = []
+        this_thread.recording = self._actions
 
     def end(self) -> Action:
         """What replays the work since `begin`, none of which has run."""
-        actions, this_thread.recording = this_thread.recording, None
-        return functools.partial(_replay, actions)
+        this_thread.recording = None
+        return functools.partial(_replay, self._actions)
 
 
 def _replay(actions: list[Action]) -> None:
