@@ -62,8 +62,8 @@ class DataConfig(Section):
     """What separates a text file's fields. By default it is found among , tab ; and |."""
     list_separator: str = Field(default="|", min_length=1)
     """What joins a list's ids in text."""
-    decimal: Literal[".", ","] = "."
-    """The decimal mark in delimited text."""
+    decimal: Literal[".", ","] | None = None
+    """The decimal mark in delimited text. Unset, it is `.`, and a doubtful column is refused."""
     time_format: str | None = None
     """A `strptime` format, such as `%d/%m/%Y`, for times that are not ISO 8601."""
     hex_ids: bool = False
@@ -71,7 +71,7 @@ class DataConfig(Section):
     encoding: str = "utf-8"
     """The text files' encoding."""
     skip_bad_rows: bool = False
-    """Skip and count the rows that cannot be read, instead of stopping at the first."""
+    """Skip and count the rows that cannot be read, instead of stopping. `predict` keeps them."""
 
     min_count: PositiveInt = 5
     """Ids seen fewer times than this share the row for unknown ids."""

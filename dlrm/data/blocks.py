@@ -36,11 +36,11 @@ class Dropped:
         self.titles += other.titles
         self.first_problem = self.first_problem or other.first_problem
 
-    def notes(self) -> list[str]:
+    def notes(self, fate: str = "skipped") -> list[str]:
         counts = {"title or comment lines": self.titles, "blank rows": self.blank}
         notes = [f"{kind} passed over: {count:,}" for kind, count in counts.items() if count]
         if self.bad:
-            notes.append(f"bad rows skipped: {self.bad:,}, such as {self.first_problem}")
+            notes.append(f"bad rows {fate}: {self.bad:,}, such as {self.first_problem}")
         return notes
 
 
@@ -51,11 +51,27 @@ class Block:
     """Names a row for a message, as in `log.csv, line 7`."""
     dropped: Dropped = field(default_factory=Dropped)
     decimal: str = "."
+    gaps: Sequence[int] = ()
+    """For each line that could not be split into fields, how many rows came before it."""
 
     def without(self, unwanted: np.ndarray) -> "Block":
         """The block less the rows that the mask marks."""
         rows = np.flatnonzero(~unwanted)
         return replace(self, table=self.table.take(rows), where=lambda row: self.where(rows[row]))
+
+    def with_gaps_filled(self) -> "Block":
+        """The block with a row of missing values in each gap."""
+        if not self.gaps:
+            return self
+        rows = np.insert(np.arange(len(self.table)), self.gaps, -1)
+        table = self.table.take(pa.array(rows, mask=rows < 0))
+        return replace(self, table=table, where=lambda row: self.where(rows[row]), gaps=())
+
+    def with_missing(self, column: str, unwanted: np.ndarray) -> "Block":
+        """The block with missing values in the cells of `column` that the mask marks."""
+        cells = self.table[column].take(pa.array(np.arange(len(unwanted)), mask=unwanted))
+        place = self.table.column_names.index(column)
+        return replace(self, table=self.table.set_column(place, column, cells))
 
 
 class Source(Protocol):

@@ -1,6 +1,7 @@
 """Reads one column's cells as ids, lists, numbers, times or labels, whatever their Arrow type."""
 
 import math
+import re
 from collections.abc import Callable
 from datetime import UTC, datetime
 
@@ -13,6 +14,7 @@ INEXACT_ID = (
     "is an id stored as a float too large to be exact, so different ids may have merged. "
     "Export the column as text or as integers"
 )
+THOUSANDS_POINTS = r"^-?[1-9]\d{0,2}(\.\d{3})+(,\d+)?$"
 _TRUTH = {"true": 1.0, "yes": 1.0, "t": 1.0, "y": 1.0, "false": 0, "no": 0, "f": 0, "n": 0}
 _HEX_PAIRS = np.frombuffer(bytes(range(256)).hex().encode(), np.uint16)
 _LAST_SECOND = 253_402_300_799  # of the year 9999
@@ -128,10 +130,9 @@ def as_numbers(cells: pa.Array, decimal: str = ".") -> np.ndarray:
     text = as_text(cells)
     if decimal == "." and (numbers := _cast(text, pa.float64())) is not None:
         return numbers.to_numpy(zero_copy_only=False)
-    swap = str.maketrans(",.", ".,") if decimal == "," else {}
     return _read_each(
         text,
-        lambda word: _number(word.translate(swap)),
+        _number if decimal == "." else _number_with_comma,
         f"is not a number. Numbers have no units or thousands marks, and {decimal!r} as their "
         "decimal mark (data.decimal). If the column holds ids, put it in data.categorical",
     )
@@ -155,6 +156,17 @@ def unix_seconds(numbers: np.ndarray) -> np.ndarray:
     return numbers / 1000.0 ** np.searchsorted([1e11, 1e14, 1e17], np.abs(numbers))
 
 
+def formatted_time(word: str, time_format: str) -> datetime:
+    """`strptime`, which alone would find a date in many a Unix time."""
+    digits = word.removesuffix(".0")
+    if not digits.isdigit():
+        return datetime.strptime(word, time_format)
+    time = datetime.strptime(digits, time_format)
+    if time.year < 1900 or int(time.strftime(time_format)) != int(digits):
+        raise ValueError(word)
+    return time
+
+
 def _text_seconds(text: pa.Array, time_format: str | None) -> np.ndarray:
     if time_format is None:
         if (numbers := _cast(text, pa.float64())) is not None:
@@ -165,9 +177,10 @@ def _text_seconds(text: pa.Array, time_format: str | None) -> np.ndarray:
 
     def read(word: str) -> float:
         try:
-            time = datetime.strptime(word, time_format or "")
+            time = formatted_time(word, time_format or "")
         except ValueError:
-            if word.replace(".", "", 1).isdigit():
+            # Beside a format, a few digits are a bad date rather than a day in 1970.
+            if word.replace(".", "", 1).isdigit() and (not time_format or float(word) >= 1e8):
                 return float(unix_seconds(np.array(float(word))))
             time = datetime.fromisoformat(word.removesuffix(" UTC"))
         return time.replace(tzinfo=time.tzinfo or UTC).timestamp()
@@ -207,6 +220,12 @@ def _number(word: str) -> float:
     if "_" in word:
         raise ValueError(word)
     return float({"true": 1, "false": 0}.get(word.lower(), word.replace("\N{MINUS SIGN}", "-")))
+
+
+def _number_with_comma(word: str) -> float:
+    if "." in word and not re.match(THOUSANDS_POINTS, word):
+        raise ValueError(word)
+    return _number(word.replace(".", "").replace(",", "."))
 
 
 def _strings(present: np.ndarray, offsets: np.ndarray, data: np.ndarray) -> pa.Array:

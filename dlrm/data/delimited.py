@@ -57,27 +57,33 @@ class DelimitedFile:
             ),
             self._as_text,
         )
-
-        def where(row: int) -> str:
-            records = np.delete(np.arange(len(table) + len(ragged)), [r.number - 1 for r in ragged])
-            return self._locate(chunk, records[row])
-
-        block = Block(table, where, self._judge(chunk, ragged), self.settings.decimal)
-        blank = _blank_rows(table)
-        block.dropped.add(Dropped(blank=int(blank.sum()), titles=titles))
-        return block.without(blank) if blank.any() else block
-
-    def _judge(self, chunk: Chunk, ragged: list[csv.InvalidRow]) -> Dropped:
         bad = [row for row in ragged if row.text.strip(self.delimiter + ' \t"')]
-        if not bad:
-            return Dropped(blank=len(ragged))
+        blank, headers = _rows_of(table, [""] * len(self.columns)), _rows_of(table, self.columns)
+        dropped = Dropped(
+            blank=int(blank.sum()) + len(ragged) - len(bad),
+            bad=len(bad),
+            first_problem=self._problem(chunk, bad[0]) if bad else "",
+            titles=titles + int(headers.sum()),
+        )
+        records = np.delete(np.arange(len(table) + len(ragged)), [row.number - 1 for row in ragged])
+        if not (wanted := ~(blank | headers)).all():
+            table, records = table.filter(wanted), records[wanted]
+        return Block(
+            table,
+            lambda row: self._locate(chunk, records[row]),
+            dropped,
+            self.settings.decimal or ".",
+            np.searchsorted(records, [row.number - 1 for row in bad]).tolist(),
+        )
+
+    def _problem(self, chunk: Chunk, row: csv.InvalidRow) -> str:
         problem = (
-            f"{self._locate(chunk, bad[0].number - 1)}: expected {len(self.columns)} fields, "
-            f"found {bad[0].actual_columns} in {bad[0].text[:80]!r}"
+            f"{self._locate(chunk, row.number - 1)}: expected {len(self.columns)} fields, "
+            f"found {row.actual_columns} in {row.text[:80]!r}"
         )
         if not self.settings.skip_bad_rows:
             raise DlrmError(f"{problem}. Fix the row, or set data.skip_bad_rows=true")
-        return Dropped(len(ragged) - len(bad), len(bad), problem)
+        return problem
 
     def _locate(self, chunk: Chunk, record: int) -> str:
         records = re.finditer(row_pattern(self.delimiter), chunk.data + b"\n")
@@ -91,11 +97,11 @@ class DelimitedFile:
         return re.sub(rb"%s *+(%s)" % (field_start, QUOTED), rb"\1", data)
 
 
-def _blank_rows(table: pa.Table) -> np.ndarray:
-    """In a file of one column, an empty line is a missing value and not a blank row."""
-    blank = np.full(len(table), table.num_columns > 1)
-    for column in table.itercolumns():
-        if not blank.any():
+def _rows_of(table: pa.Table, fields: Sequence[str]) -> np.ndarray:
+    """Marks the rows that hold just these fields. In a file of one column, every line is data."""
+    found = np.full(len(table), table.num_columns > 1)
+    for column, field in zip(table.itercolumns(), fields, strict=True):
+        if not found.any():
             break
-        blank &= pc.binary_length(pc.ascii_trim_whitespace(column)).to_numpy() == 0
-    return blank
+        found &= pc.equal(pc.ascii_trim_whitespace(column), field).to_numpy()
+    return found

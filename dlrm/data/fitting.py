@@ -11,7 +11,7 @@ from dlrm.data.chance import draw
 from dlrm.data.encoder import Encoder
 from dlrm.data.numeric import Scale, fit_scale
 from dlrm.data.parsing import id_tables
-from dlrm.data.roles import FEWEST_DISTINCT, Roles
+from dlrm.data.roles import ALL_DIFFERENT, FEWEST_DISTINCT, Roles
 from dlrm.data.split import Split
 from dlrm.data.vocabulary import RESERVED_ROWS, Dictionary, Entries, IdTable, Vocabularies
 from dlrm.errors import DlrmError
@@ -49,12 +49,17 @@ def fit_encoder(
     settings = settings.model_copy(
         update={"train": [], "valid": [], "categorical": kept, "ignore": settings.ignore + row_ids}
     )
-    notes = [f"{name} is left out: it has a different value in each row" for name in row_ids]
+    notes = [f"{name} {ALL_DIFFERENT}" for name in row_ids]
     if not settings.features():
         reasons = "".join(f"; {note}" for note in roles.notes + notes)
         raise DlrmError(f"there is no column to learn from, beside the label{reasons}")
     if census.clicks in (0, census.rows):
         notes.append(f"warning: every training row has the label {int(census.clicks > 0)}")
+    notes += [
+        f"warning: {name} has a value only where the label is 1, so it may give the label away. "
+        "If it is not known before the click, put it in data.ignore"
+        for name in census.leaks()
+    ]
     scales = base.scales if base else census.scales()
     encoder = Encoder(settings, scales, Vocabularies.build(tables, vocabularies))
     names = Counter([*(table.name for table in encoder.tables), *set(kept) & _days(settings)])
@@ -114,6 +119,7 @@ class _Census:
         width = max(len(settings.numeric) + len(settings.timestamps), 1)
         self._rate = min(_SAMPLE_ROWS, _SAMPLE_CELLS // width) / split.rows
         self._sample: list[np.ndarray] = []
+        self._clicked: list[np.ndarray] = []
         for part in range(len(split.parts)):
             self._count(split, part)
 
@@ -127,6 +133,7 @@ class _Census:
             self.clicks += int(np.count_nonzero(coded.labels[train]))
             sampled = np.flatnonzero(train & (draw(numbers, "statistics") < self._rate))
             self._sample.append(np.vstack([coded.numbers[:, sampled], coded.seconds[:, sampled]]))
+            self._clicked.append(coded.labels[sampled] > 0)
             for n, (lengths, codes) in enumerate(coded.by_table()):
                 chosen = train if lengths is None else np.repeat(train, lengths)
                 self.ids[part.tables[n]] += int(np.count_nonzero(chosen))
@@ -136,6 +143,15 @@ class _Census:
             if name in self.counts:
                 self.counts[name].add(part.entries(name), own)
 
+    def leaks(self) -> list[str]:
+        """The numbers and times that only clicks have, such as the time of the click."""
+        clicked = np.concatenate(self._clicked)
+        present = np.concatenate([~np.isnan(block) for block in self._sample], axis=1)
+        if min(clicked.sum(), (~clicked).sum()) < FEWEST_DISTINCT:
+            return []
+        names = self.settings.numeric + self.settings.timestamps
+        return [name for name, own in zip(names, present, strict=True) if (own == clicked).all()]
+
     def scales(self) -> list[Scale]:
         scales, settings = [], self.settings
         columns = np.concatenate(self._sample, axis=1)
@@ -143,9 +159,9 @@ class _Census:
             own = settings.for_column(name)
             assert own.numeric_transform != "auto"
             transform, buckets = own.numeric_transform, own.numeric_buckets
-            if name in settings.timestamps:
+            if is_time := name in settings.timestamps:
                 stated = settings.overrides.get(name)
                 transform = (stated and stated.numeric_transform) or "standard"
                 buckets *= "bucket" in settings.timestamp_tables
-            scales.append(fit_scale(name, values, transform, buckets))
+            scales.append(fit_scale(name, values, transform, buckets, is_time=is_time))
         return scales

@@ -19,6 +19,7 @@ CRITEO_CATEGORICAL = [f"C{n}" for n in range(1, 27)]
 CRITEO_COLUMNS = ["label", *CRITEO_NUMERIC, *CRITEO_CATEGORICAL]
 
 _COUNT = re.compile(r"([-+]?\d[\d.]*([eE][-+]\d+)?)?")
+_UNIT = re.compile(r"-*|\([^\d()]+\)|\[[^\d'\",\]]+\]")
 _DELIMITERS = "\t;,|"
 _LINES_SEEN, _BYTES_SEEN, _HEAD_BYTES = 64, 1 << 17, 1 << 20
 
@@ -60,7 +61,20 @@ class _Reading:
     def under(self, header: _Line) -> Layout:
         names = [header.fields[0].removeprefix("# "), *header.fields[1:]]
         named = [name or f"Unnamed: {n}" for n, name in enumerate(names)]
-        return Layout(self.delimiter, named, header.stop, self.lines.index(header))
+        at = self.lines.index(header)
+        at += self._holds_units(at + 1)
+        return Layout(self.delimiter, named, self.lines[at].stop, at)
+
+    def _holds_units(self, at: int) -> bool:
+        """Whether a line is like `-,(kg),[s]` or `---,---`, and unlike any below it."""
+        below = {field for line in self.lines[at + 1 :] for field in line.fields if field}
+        if not below or self.width < 2:
+            return False
+        return all(_UNIT.fullmatch(field) and field not in below for field in self.lines[at].fields)
+
+    def follows_a_full_row(self, line: _Line) -> bool:
+        above = (row for row in self.rows if row.start < line.start and not row.is_comment)
+        return any(1 < len(set(row.fields) - {""}) == self.width for row in above)
 
     def fits(self, names: list[str]) -> bool:
         """Whether rows hold these columns, and then at most an empty one."""
@@ -153,5 +167,8 @@ def _find_header(
 
     by_merit = sorted(readings, key=_Reading.merit, reverse=True)
     reading, line = max(((r, line) for r in by_merit for line in r.lines), key=merit)
-    # Where there may be no header, one value that happens to spell a name does not make one.
-    return reading.under(line) if merit((reading, line))[0] > len(stated) // 2 else None
+    # One value that happens to spell a name does not make a header.
+    named = merit((reading, line))[0]
+    if named <= len(stated) // 2 or (named == 1 and reading.follows_a_full_row(line)):
+        return None
+    return reading.under(line)

@@ -22,16 +22,24 @@ class Scale(NamedTuple):
     """Where its buckets meet, if it has a table of them."""
     whole: bool = False
     """Whether it held only whole numbers."""
+    limit: float = 10.0
+    """Dense values are clipped to this size."""
 
 
-def fit_scale(name: str, values: np.ndarray, transform: Transform, buckets: int) -> Scale:
+def fit_scale(
+    name: str, values: np.ndarray, transform: Transform, buckets: int, *, is_time: bool
+) -> Scale:
     values = values[np.isfinite(values)].astype(np.float64)
     edges = _bucket_edges(values, buckets) if buckets else None
-    scale = Scale(name, transform, edges=edges, whole=bool((values == np.floor(values)).all()))
+    whole = bool((values == np.floor(values)).all())
+    scale = Scale(name, transform, edges=edges, whole=whole, limit=_LIMITS[transform])
     if transform in ("criteo", "none") or not len(values):
         return scale
     squeezed = np.copysign(np.log(1 + np.abs(values)), values) if transform == "log" else values
     spread = squeezed.std() if squeezed.min() < squeezed.max() else 1.0
+    if is_time:  # All later rows lie past the training period, and no trend holds for ever.
+        reach = float(np.abs(squeezed - squeezed.mean()).max() / spread)
+        scale = scale._replace(limit=min(round(reach, 3), scale.limit))
     # Rounded, so that hosts whose logarithms differ in the last bit fit the same encoder.
     return scale._replace(center=float(f"{squeezed.mean():.12g}"), spread=float(f"{spread:.9g}"))
 
@@ -62,7 +70,7 @@ class Scales:
 def _kernel_settings(scale: Scale) -> list[float]:
     floor = 0.0 if scale.transform == "criteo" else -_LARGEST
     logged = scale.transform in ("log", "criteo")
-    return [floor, logged, scale.center, scale.spread, _LIMITS[scale.transform]]
+    return [floor, logged, scale.center, scale.spread, scale.limit]
 
 
 def _bucket_edges(values: np.ndarray, buckets: int) -> list[float]:

@@ -1,6 +1,7 @@
 """Reads a block's columns by their roles. Nothing here is fitted, so it serves every command."""
 
 import functools
+import logging
 import unicodedata
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -21,6 +22,7 @@ Pieces = Callable[[Sequence[str]], list[pa.Array]]
 """Gives the named columns' cells, one column after another, in any number of arrays."""
 
 SECONDS_A_DAY = 86_400
+MENDED = "scored with missing values for what is unreadable"
 _FIRST_COMBINING_BYTE = 0xCC  # In UTF-8.
 
 
@@ -66,15 +68,27 @@ class Parser:
         self._negatives: set[float] = set()
 
     def parse(self, block: Block) -> tuple[Parsed, Block]:
-        """The values, and the block less any rows that were skipped."""
+        """The values, and the block less any rows that were skipped.
+
+        Scores must line up with their input, so without labels a bad row stays, as missing values.
+        """
+        mended = block = block if self.label else block.with_gaps_filled()
+        counted = np.zeros(len(block.table), bool)
         while True:
             try:
-                return self.parse_strictly(block), block
+                return self.parse_strictly(mended), block
             except BadValueError as error:
                 if not self.settings.skip_bad_rows:
                     raise
-                block.dropped.add(Dropped(0, int(error.rows.sum()), error.problem))
-                block = block.without(error.rows)
+                block.dropped.add(Dropped(0, int((error.rows & ~counted).sum()), error.problem))
+                if self.label:
+                    mended = block = block.without(error.rows)
+                    counted = counted[~error.rows]
+                elif mended.table[self.spelling[error.column]].filter(error.rows).null_count:
+                    raise  # The column's type is at fault, and not some of its cells.
+                else:
+                    mended = mended.with_missing(self.spelling[error.column], error.rows)
+                    counted |= error.rows
 
     def parse_strictly(self, block: Block) -> Parsed:
         def pieces(names: Sequence[str]) -> list[pa.Array]:
@@ -96,7 +110,10 @@ class Parser:
             with suppress(BadValueError):  # Read again below, the blame falls on the right column.
                 return self._parse(_Reader(pieces, len(rows), where), ".")
         columns = {name: [row.get(name) for row in rows] for name in self.spelling.values()}
-        return self.parse_strictly(Block(to_table(columns), where))
+        parsed, block = self.parse(Block(to_table(columns), where))
+        for note in block.dropped.notes(MENDED):
+            logging.getLogger("dlrm").warning("%s", note)
+        return parsed
 
     def _parse(self, reader: "_Reader", decimal: str) -> Parsed:
         settings = self.settings

@@ -1,14 +1,11 @@
 """From raw files to a store: find the roles, parse each file, fit the encoder, encode."""
 
 import fcntl
-import functools
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 from dlrm.config import Config, DataConfig, InputsConfig
 from dlrm.data.blocks import Dropped, Source
@@ -17,14 +14,14 @@ from dlrm.data.fitting import fit_encoder
 from dlrm.data.layout import CRITEO_COLUMNS
 from dlrm.data.manifest import opening, read_manifest, write_manifest
 from dlrm.data.parsing import id_tables
-from dlrm.data.parts import Coded, DoubtError, Part, file_identity, make_part, signature
+from dlrm.data.parts import DoubtError, Part, file_identity, make_part, signature
 from dlrm.data.roles import Roles, find_roles, stated_columns
-from dlrm.data.rows import Rows
 from dlrm.data.settings import for_retraining, refuse_contradictions
 from dlrm.data.sources import find_files, open_file
-from dlrm.data.split import Sorted, Split
-from dlrm.data.store import LOCK, MANIFEST, RowsWriter, Store, is_store
-from dlrm.data.threads import map_ahead
+from dlrm.data.split import Split
+from dlrm.data.store import LOCK, MANIFEST, Store, is_store
+from dlrm.data.vocabulary import spelling_warning
+from dlrm.data.writing import write_rows
 from dlrm.errors import DlrmError
 
 _MOST_NOTES = 20
@@ -166,14 +163,15 @@ class _Preparation:
         dropped = Dropped()
         for part in parts + valid_parts:
             dropped.add(part.dropped)
-        notes = roles.notes + fitting_notes
+        files = dict(zip(self.files[0] + self.files[1], parts + valid_parts, strict=True))
+        notes = _spelling_notes(settings, files) + roles.notes + fitting_notes
         if len(notes) > _MOST_NOTES:
             notes[_MOST_NOTES:] = [f"and {len(notes) - _MOST_NOTES} more notes on columns"]
         (out / MANIFEST).unlink(missing_ok=True)
         for name in "encoder", "train", "valid":
             shutil.rmtree(out / name, ignore_errors=True)
         encoder.save(out / "encoder")
-        content = _write_rows(out, encoder, split, valid_parts)
+        content = write_rows(out, encoder, split, valid_parts)
         digests = [content[name].pop("digest") for name in ("train", "valid")]
         content["fingerprint"] = signature(digests, encoder.digest().hex())
         return encoder, content | {"notes": notes + dropped.notes() + split.notes()}
@@ -209,51 +207,14 @@ class _Preparation:
         return dict(zip(tables, stated, strict=True))
 
 
-def _write_rows(
-    out: Path, encoder: Encoder, split: Split, valid_parts: Sequence[Part]
-) -> dict[str, Any]:
-    jobs = [(part, split.blocks(n)) for n, part in enumerate(split.parts)]
-    jobs += [(part, map(_all_valid, part.blocks())) for part in valid_parts]
-    with closing(RowsWriter(out / "train")) as train, closing(RowsWriter(out / "valid")) as valid:
-
-        def write(pair: tuple[Rows, Rows]) -> None:
-            train.write(pair[0])
-            valid.write(pair[1])
-
-        for part, blocks in jobs:
-            encode = functools.partial(_encode, encoder, _row_maps(encoder, part))
-            list(map_ahead(write, map_ahead(encode, blocks), threads=1))
-        return {"train": train.finish(), "valid": valid.finish()}
-
-
-def _all_valid(coded: Coded) -> Sorted:
-    every = np.ones(len(coded.labels), bool)
-    return Sorted(coded, np.arange(len(every)), ~every, every)
-
-
-def _row_maps(encoder: Encoder, part: Part) -> dict[int, np.ndarray | None]:
-    """For each of the part's tables that was kept, the row of each id in its dictionary."""
-    lookup, place = encoder.vocabularies, {name: n for n, name in enumerate(part.tables)}
-    return {
-        place[name]: None if hashed else lookup.rows(part.entries(name).keys[None], n)[0]
-        for n, (name, _, hashed, _) in enumerate(lookup.tables)
-    }
-
-
-def _encode(
-    encoder: Encoder, row_maps: Mapping[int, np.ndarray | None], block: Sorted
-) -> tuple[Rows, Rows]:
-    coded, singles, bags = block.coded, [], []
-    tables = coded.by_table()
-    for n, row_of in row_maps.items():
-        lengths, codes = tables[n]
-        found = codes if row_of is None else row_of.take(codes)
-        if lengths is None:
-            singles.append(found)
-        else:
-            bags.append((lengths, found))
-    stacked = np.array(singles, np.int32).reshape(len(singles), len(coded.labels))
-    rows = encoder.assemble(coded.numbers, coded.seconds, stacked, bags)
-    weights = coded.weights if encoder.settings.weight else None
-    rows = rows._replace(labels=coded.labels, weights=weights)
-    return rows.take(np.flatnonzero(block.train)), rows.take(np.flatnonzero(block.valid))
+def _spelling_notes(settings: DataConfig, files: Mapping[Path, Part]) -> list[str]:
+    """Says so if one file holds a column's ids as integers, and another holds them as text."""
+    for name in settings.categorical if len(files) > 1 else []:
+        ids = {path: part.entries(name).text[:20] for path, part in files.items()}
+        for path, own in ids.items():
+            if len(own) > 10 and "".join(own.to_pylist()).replace("-", "").isdigit():
+                for other, theirs in ids.items():
+                    if warning := spelling_warning(name, path.name, other.name, theirs):
+                        return warning
+                break
+    return []

@@ -1,40 +1,24 @@
-"""Decides what each column is, from its name and a sample of its values."""
+"""Gives each column its role: as stated, or else as a sample of the input suggests."""
 
-import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from datetime import datetime
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from dlrm.config.data import FEATURE_ROLES, ROLES, DataConfig
 from dlrm.data import cells
 from dlrm.data.blocks import Source, brief, fold, match_columns
+from dlrm.data.delimited import DelimitedFile
+from dlrm.data.guessing import digit_time_format, guess_role, names_a_time, thousands_point
 from dlrm.data.layout import CRITEO_CATEGORICAL, CRITEO_COLUMNS, CRITEO_NUMERIC
 from dlrm.errors import DlrmError
 
 FEWEST_DISTINCT = 20
 """Among fewer rows than this, a different value in each may be chance."""
+ALL_DIFFERENT = "is left out: it has a different value in each row"
 _SAMPLE_ROWS, _SAMPLE_CELLS = 50_000, 2_000_000
-
-_ID_WORDS = "id|ids|uid|uuid|guid|key|code|sku|zip|zipcode|postcode|hash|idx|ip|category|cat"
-_ENTITIES = (
-    "user|item|movie|product|customer|ad|advertiser|publisher|site|app|shop|store|seller|brand|"
-    "session|device|video|song|artist|author|article|book|creative|query|account|member|merchant"
-)
-_ID_NAME = re.compile(
-    rf"(.* )?({_ID_WORDS})( \d+)?|id .*|({_ENTITIES})( ?id| no| number)?|(c|unnamed) \d+|index"
-    r"|\w{3,}(?<![ab])(?<!val)id"  # `orderid`, but not `prepaid`, `maxbid` or `invalid`
-)
-_TIME_NAME = re.compile(r".*(time|date|epoch|created|updated).*|(.* )?(ts|at|dt|t)( .*)?")
-# Also `1,5`, `$1,200`, `(3)` and `12%`: the column is numeric, and its first value gets a message.
-_NUMBER = r"(?i)^[-+(\x{2212}]?[$€£]?((\d[\d,.'\pZ]*|\.\d+)(e[-+]?\d{1,3})? ?[-)%€]?|inf|infinity)$"
-_DOTTED = r"^\d+(\.\d+){2,}$|^\d+( \d+)+$"
-_ISO_TIME = r"^\d{4}-\d\d-\d\d([T ]\d\d:\d\d.*)?$"
-_OTHER_DATE = r"^\d{1,4}[-/.]\d\d?[-/.]\d{2,4}( .*)?$"
 
 
 @dataclass
@@ -76,18 +60,24 @@ def find_roles(
         for role, names in ("numeric", CRITEO_NUMERIC), ("categorical", CRITEO_CATEGORICAL):
             own = match_columns(first.name, first.columns, names).values()
             role_of |= {name: role for name in own if name not in stated}
-    open_columns = [name for name in first.columns if name not in stated and name not in role_of]
-    samples, complete = _sample(sources, open_columns, whole)
-    if not complete and not all(map(len, samples.values())):
-        samples, complete = _sample(sources, open_columns, whole=True)
+    guessed = [name for name in first.columns if name not in stated and name not in role_of]
+    numeric, times = ([n for n in role_of if role_of[n] == r] for r in ("numeric", "timestamps"))
+    samples, complete = _sample(sources, [*guessed, *numeric, *times], whole)
+    if not complete and not all(len(samples[name]) for name in guessed):
+        samples, complete = _sample(sources, list(samples), whole=True)
+    if settings.decimal is None and isinstance(first, DelimitedFile):
+        _check_points(first, samples)
+    times += filter(names_a_time, guessed)
+    found = next(filter(None, (digit_time_format(samples[name]) for name in times)), None)
+    settings = settings.model_copy(update={"time_format": settings.time_format or found})
     notes = []
-    for name, sample in samples.items():
-        role_of[name], remark = _guess(name, sample, settings)
-        if name == first.columns[0] and role_of[name] == "numeric" and _counts_rows(sample):
+    for name in guessed:
+        role_of[name], remark = guess_role(name, samples[name], settings)
+        if name == first.columns[0] and role_of[name] == "numeric" and _counts_rows(samples[name]):
             role_of[name] = "categorical"  # And so left out, unless its numbers come round again.
-        own_hash = settings.for_column(name).hash_rows
-        if role_of[name] == "categorical" and (hashed or own_hash) and _all_differ(sample):
-            role_of[name], remark = "ignore", "is left out: it has a different value in each row"
+        is_hashed = hashed or settings.for_column(name).hash_rows
+        if role_of[name] == "categorical" and is_hashed and _all_differ(samples[name]):
+            role_of[name], remark = "ignore", ALL_DIFFERENT
         notes += [f"{name} {remark}"] if remark else []
     auto = "criteo" if criteo else "log"
     transform = auto if settings.numeric_transform == "auto" else settings.numeric_transform
@@ -98,7 +88,16 @@ def find_roles(
         | {"numeric_transform": transform}
     )
     _check_overrides(settings)
-    return Roles(settings, set(samples), not complete, notes)
+    return Roles(settings, set(guessed), not complete, notes)
+
+
+def _check_points(source: Source, samples: dict[str, pa.Array]) -> None:
+    for name, sample in samples.items():
+        if sample.type == pa.string() and (value := thousands_point(name, sample)):
+            raise DlrmError(
+                f"{source.name}, column {name!r}: the point in values such as {value!r} looks like "
+                "a thousands mark. If it is one, set data.decimal=',' and otherwise data.decimal=."
+            )
 
 
 def _check_overrides(settings: DataConfig) -> None:
@@ -158,76 +157,9 @@ class _Sample:
             self.values, self.stride = self.values[::2], 2 * self.stride
 
 
-def _guess(name: str, values: pa.Array, settings: DataConfig) -> tuple[str, str]:
-    """A role, and anything that the user should hear about it."""
-    if cells.is_list(values.type):
-        item = values.type.value_type
-        if not pa.types.is_nested(item) and not _has_fractions(values.flatten()):
-            return "lists", ""
-    if pa.types.is_nested(values.type):
-        return "ignore", f"is left out: {values.type} holds neither numbers nor ids"
-    if not len(values):
-        return "ignore", "is left out: it has no values"
-    distinct, counts = pc.value_counts(values).flatten()
-    strays = min(max(2, len(values) // 1000), (len(values) - 1) // 4)
-
-    def matching(pattern: str) -> int:
-        return pc.sum(counts.filter(pc.match_substring_regex(distinct, pattern))).as_py() or 0
-
-    def nearly_all(pattern: str) -> bool:
-        """A few exceptions are bad rows to report, and no reason for another role."""
-        return matching(pattern) >= len(values) - strays
-
-    words = " ".join(re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+", name)).lower()
-    if matching(re.escape(settings.list_separator)) > strays or nearly_all(
-        r"(?s)^\[[^,]*\]$|^\[.*,.*\]$"
-    ):
-        return "lists", ""
-    if nearly_all(_ISO_TIME) or _fits_format(distinct, settings.time_format):
-        return "timestamps", ""
-    if nearly_all(_OTHER_DATE):
-        return "categorical", "is read as ids. If it holds dates, set data.time_format"
-    if not nearly_all(_NUMBER) or matching(_DOTTED) > strays:
-        return "categorical", ""
-    whole = r"^-?\d+(\.0+)?$"
-    surely_ids = words.rpartition(" ")[2] == "id"
-    if surely_ids or (_ID_NAME.fullmatch(words) and nearly_all(whole + r"|[eE]\+\d\d$")):
-        return "categorical", ""
-    plain = values.filter(pc.match_substring_regex(values, r"^-?\d+(\.\d+)?$"))
-    numbers = cells.as_numbers(plain)
-    if len(numbers) and _TIME_NAME.fullmatch(words):
-        earliest, latest = np.quantile(cells.unix_seconds(numbers), [0.05, 0.95])
-        if earliest > 3e8 and latest < 4.2e9:
-            return "timestamps", ""
-    if nearly_all(whole):
-        padded = matching(r"^0\d") > 0
-        typical = np.median(np.abs(numbers))
-        hashes = typical > 1e15 or (typical > 1e8 and 2 * len(distinct) < len(values))
-        if padded or hashes:
-            return "categorical", ""
-    return "numeric", ""
-
-
 def _counts_rows(values: pa.Array) -> bool:
     first = values[:FEWEST_DISTINCT].to_pylist()
     return any(first == [str(start + n) for n in range(FEWEST_DISTINCT)] for start in (0, 1))
-
-
-def _has_fractions(items: pa.Array) -> bool:
-    return pa.types.is_floating(items.type) and bool(
-        pc.any(pc.not_equal(items, pc.floor(items))).as_py()
-    )
-
-
-def _fits_format(values: pa.Array, time_format: str | None) -> bool:
-    if time_format is None:
-        return False
-    try:
-        for value in values[:20].to_pylist():
-            datetime.strptime(value, time_format)
-    except ValueError:
-        return False
-    return True
 
 
 def _all_differ(values: pa.Array) -> bool:

@@ -12,10 +12,11 @@ import pyarrow as pa
 from dlrm.config import DataConfig
 from dlrm.data.blocks import Block, Dropped, brief, fold, match_columns
 from dlrm.data.encoder import Encoder
-from dlrm.data.parsing import Parser
+from dlrm.data.parsing import MENDED, Parser
 from dlrm.data.settings import for_scanning
 from dlrm.data.sources import open_sources
 from dlrm.data.threads import map_ahead
+from dlrm.data.vocabulary import spelling_warning
 
 if TYPE_CHECKING:
     from dlrm.batch import Batch
@@ -81,7 +82,8 @@ class Scan:
             clicks = clicks or done.batch.labels is None or bool(done.batch.labels.any())
             if len(done.batch):
                 yield done.batch, done.kept
-        self.notes = dropped.notes() + self._unknown_notes(counts, integer_ids)
+        fate = "skipped" if self.labelled else MENDED
+        self.notes = dropped.notes(fate) + self._unknown_notes(counts, integer_ids)
         pairs = zip(self.encoder.scales, fractions, strict=False)
         if names := [scale.name for scale, fractional in pairs if fractional and scale.whole]:
             self.notes.append(
@@ -129,12 +131,7 @@ class Scan:
             shares = [f"{name} ({share:.0%})" for name, share in mostly.items()]
             notes.append(f"warning: most ids are unknown in {brief(shares)}")
         for name in (name for name in mostly if name in integer_ids):
-            known = self.encoder.table_ids(name)["id"][:20].to_pylist()
-            if words := [word for word in known if not word.lstrip("-").isdigit()]:
-                notes.append(
-                    f"warning: {name} holds integers here, but held text such as {words[0]!r} in "
-                    "training. Ids are compared as text: write them the same way in both, or set "
-                    "data.hex_ids=true if that text is these integers in hexadecimal"
-                )
-                break
+            known = self.encoder.table_ids(name)["id"]
+            if warning := spelling_warning(name, "these rows", "training", known):
+                return notes + warning
         return notes

@@ -113,16 +113,17 @@ class JsonLinesFile:
             yield functools.partial(self._parse, chunk, columns)
 
     def _parse(self, chunk: Chunk, columns: Sequence[str]) -> Block:
-        rows, dropped = self._rows(chunk)
+        rows, dropped, gaps = self._rows(chunk)
         separator, lines = self.settings.list_separator, list(rows)
         table = pa.table(
             {n: text_column([row.get(n) for row in rows.values()], separator) for n in columns}
         )
-        return Block(table, lambda row: f"{self.path}, line {lines[row]}", dropped)
+        return Block(table, lambda row: f"{self.path}, line {lines[row]}", dropped, gaps=gaps)
 
-    def _rows(self, chunk: Chunk) -> tuple[dict[int, dict[str, Any]], Dropped]:
+    def _rows(self, chunk: Chunk) -> tuple[dict[int, dict[str, Any]], Dropped, list[int]]:
         chunk.check_text()
-        rows, dropped = {}, Dropped()
+        rows: dict[int, dict[str, Any]] = {}
+        dropped, gaps = Dropped(), []
         for number, line in enumerate(chunk.data.splitlines(), chunk.line):
             try:
                 row = self._decode(line.decode())
@@ -137,7 +138,8 @@ class JsonLinesFile:
                 if not self.settings.skip_bad_rows:
                     raise DlrmError(f"{problem}. Put one on each line, or set data.skip_bad_rows")
                 dropped.add(Dropped(0, 1, problem))
-        return rows, dropped
+                gaps.append(len(rows))
+        return rows, dropped, gaps
 
 
 def _numbered(name: str, table: pa.Table, start: int) -> Block:

@@ -36,6 +36,19 @@ class Entries(NamedTuple):
         return Entries(self.keys[positions], self.text.take(positions))
 
 
+def spelling_warning(column: str, integers_in: str, text_in: str, ids: pa.Array) -> list[str]:
+    """For a column of integers, a note if these ids of it from elsewhere are mostly not."""
+    some = [word for word in ids[:20].to_pylist() if word]
+    words = [word for word in some if not word.lstrip("-").isdigit()]
+    if 2 * len(words) <= len(some):
+        return []
+    return [
+        f"warning: {column} holds integers in {integers_in}, but text such as {words[0]!r} in "
+        f"{text_in}. Ids are compared as text: write them the same way in both, or set "
+        "data.hex_ids=true if that text is these integers in hexadecimal"
+    ]
+
+
 class Dictionary:
     """Numbers ids as they arrive, from any thread."""
 

@@ -237,11 +237,11 @@ def documented_sample(folder, row):
     def number(name):
         return float(row[name] if name in export["timestamps"] else np.float32(row[name]))
 
-    def dense(name, transform, center, spread, **_):
+    def dense(name, transform, center, spread, limit, **_):
         value = number(name) if row[name] else None
         if value is not None and transform == "log":
             value = math.copysign(math.log1p(abs(value)), value)
-        return 0 if value is None else (value - center) / spread
+        return 0 if value is None else min(max((value - center) / spread, -limit), limit)
 
     def bag(name, column, reads, rows, hashed, vocabulary):
         if not row[column]:

@@ -66,6 +66,9 @@ FORMS = {
     "marked.csv": "\ufeff" + CLEAN,
     "blanks.csv": "\n" + CLEAN.replace("\n1,", "\n\n,,,,,\n  \n , ,,,,\n,,\n1,", 3) + "\n\n",
     "titled.csv": "Clicks, by user\n# y is the label\nExported,,,,,\n\n" + CLEAN,
+    "units.csv": CLEAN.replace("\n", "\n-,,,(EUR),,[s]\n", 1),
+    "ruled.csv": CLEAN.replace("\n", "\n-,---,----,-----,----,----\n", 1),
+    "joined.csv": as_csv(ROWS[:20]) + as_csv(ROWS[20:]),
     "commented_header.csv": "# " + CLEAN,
     "spaced.csv": as_csv(ROWS, quoting=1).replace('","', '", "'),
     "padded.csv": as_csv([[f" {cell} " for cell in row] for row in ROWS]),
@@ -182,6 +185,35 @@ def test_blank_rows_are_counted_but_a_lone_column_has_none(fit, write):
     assert len(scanned(encoder, write("a\nx\n\nz\n"))) == 3
 
 
+def test_a_first_row_of_dashes_is_data_where_other_rows_have_them(fit, write):
+    encoder = fit(write("y,a,b\n1,x,1\n0,z,2\n")).encoder
+    assert len(scanned(encoder, write("a,b\n-,-\nx,-\n"))) == 2
+
+
+def test_thousands_points_are_read_once_the_decimal_mark_is_stated(fit, write):
+    def stored(values, **keys):
+        return fit(write("y;a\n" + "".join(f"1;{value}\n" for value in values)), **keys).fingerprint
+
+    pointed = ["1.369", "52", "12.040", "2.000"]
+    assert stored(pointed, decimal=".") == stored([1.369, 52, 12.04, 2])
+    assert stored([*pointed, "1.200.300", "1.000,5"] * 3, decimal=",") == stored(
+        [1369, 52, 12040, 2000, 1200300, 1000.5] * 3
+    )
+    with pytest.raises(DlrmError, match=r"'1\.5' is not a number"):
+        stored(["1,5", "1.5"], decimal=",")
+
+
+@pytest.mark.parametrize(
+    "values", [["92.893", "93.994", "93.200", "0"], ["1.313", "4.855", "4.962", "4.86", "5"]]
+)
+def test_three_honest_decimals_are_fractions(fit, write, values):
+    store = fit(
+        write(as_csv([[1, value] for value in values], ["y", "a"])), numeric_transform="none"
+    )
+    dense = [dense[0] for dense, *_ in samples_of(store.train.batches(9))]
+    assert dense == pytest.approx(list(map(float, values)))
+
+
 def test_a_lone_list_column_is_not_split_into_columns(fit, write):
     encoder = fit(write("y,a\n1,x|z\n0,x\n")).encoder
     assert [bags for _, bags, _, _ in scanned(encoder, write("a\nx|z\nz|x\n"))] == [
@@ -209,6 +241,9 @@ def test_any_text_survives_any_cut_into_chunks_and_is_kept_exactly(fit, write, m
         ("", "is empty"),
         ("y,a\n", "no rows|no column"),
         ("a,b\n1,2\n", "no column 'y'.*data.columns"),
+        ("clicked,a\nn,x\ny,z\nn,z\n", "no column 'y'. Its columns are clicked, a"),
+        ("y,a\n1,1.369\n0,52\n1,12.040\n0,2.000\n", "column 'a'.*'1.369'.*data.decimal"),
+        ("y,a\n1,1.369.000\n0,52.100\n1,12.040\n", "thousands mark"),
         ("y,a,a\n1,2,3\n", "more than one column named 'a'"),
         ("y,a\n1,x\n\n0,x,z\n", r"log.csv, line 4: expected 2 fields, found 3"),
         ('y,a\n1,"two\nlines"\n\n,x\n', r"log.csv, line 5, column 'y': '' is a missing label"),
@@ -269,3 +304,32 @@ def test_bad_rows_are_skipped_and_counted_on_request(fit, write, clean):
     scan = Scan(store.encoder, path, labelled=True, keep=["price"])
     assert [len(kept) for _, kept in scan] == [len(ROWS)]
     assert scan.notes[0].startswith(f"bad rows skipped: 3, such as {path}, line 6")
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("new.csv", "a,b,c\n?\nx,oops,oops\n\nz,2,2\n1,2,3,4\n"),
+        ("new.jsonl", '?\n{"a":"x","b":"oops","c":"oops"}\n\n{"a":"z","b":2,"c":2}\n{\n'),
+    ],
+    ids=["text", "json"],
+)
+def test_scoring_keeps_a_place_for_each_bad_row(fit, write, name, content):
+    encoder = fit(write("y,a,b,c\n1,x,1,1\n0,z,2,2\n"), skip_bad_rows=True).encoder
+    scan = Scan(encoder, write(content, name), labelled=False, keep=["b"])
+    batches, kept = zip(*scan, strict=True)
+    mended = {"a": [None, "x", "z", None], "b": [None, None, 2, None], "c": [None, None, 2, None]}
+    assert samples_of(batches) == scanned(encoder, mended)
+    assert pa.concat_tables(kept)["b"].to_pylist() == [None, "oops", "2", None]
+    assert "missing values for what is unreadable: 3" in scan.notes[1]
+
+
+def test_bad_rows_of_a_frame_keep_their_places_too(fit, write, caplog):
+    encoder = fit(write("y,a,b\n1,x,1\n0,z,2\n"), skip_bad_rows=True).encoder
+    rows = [{"a": "x", "b": "oops"}, {"a": "z", "b": "2"}]
+    expected = scanned(encoder, {"a": ["x", "z"], "b": [None, 2]})
+    assert scanned(encoder, pl.DataFrame(rows)) == expected
+    assert samples_of([encoder.encode_rows(rows)]) == expected
+    assert "unreadable: 1" in caplog.text
+    with pytest.raises(DlrmError, match="not one value"):
+        scanned(encoder, {"a": [["x"], ["z"]], "b": [1, 2]})

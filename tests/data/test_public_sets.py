@@ -48,3 +48,9 @@ def test_criteos_text_and_its_parquet_copy_agree_or_say_why_not(shared, fit):
         for name in ("day_11", "day_11.parquet")
     )
     assert text[1:] == copy
+
+
+def test_training_on_criteos_text_and_its_parquet_copy_says_why_their_ids_differ(shared, fit):
+    files = [shared / "data/criteo-terabyte" / name for name in ("day_11", "day_11.parquet")]
+    assert "data.hex_ids=true" in fit(files, label=None).notes[0]
+    assert fit(files, label=None, hex_ids=True).notes == []

@@ -1,11 +1,12 @@
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
 from dlrm.data import roles
 from dlrm.errors import DlrmError
-from tests.data.logs import as_csv, shop_rows, vocabulary
+from tests.data.logs import as_csv, scanned, shop_rows, vocabulary
 
 
 def log_of(name, values):
@@ -24,6 +25,10 @@ def role_of(store, name):
         ("orderid", [5, 9, 5], "categorical"),
         ("prepaid", [5, 9, 5], "numeric"),
         ("C14", [20345, 15701], "categorical"),
+        ("os", [19, 13], "categorical"),
+        ("device_type", [1, 0, 4], "categorical"),
+        ("hour", [9, 23], "numeric"),
+        ("revenue", [20240131, 20240201], "numeric"),
         ("paid", [5, 9, 5], "numeric"),
         ("user_age", [25, "?", 31], "numeric"),
         ("ratio", ["1e-05", "inf", "-.5"], "numeric"),
@@ -40,6 +45,57 @@ def role_of(store, name):
 )
 def test_roles_follow_from_names_and_values(fit, write, name, values, role):
     assert role_of(fit(write(log_of(name, values * 10))), name) == role
+
+
+def integer_columns():
+    generator = np.random.default_rng(0)
+    ranks = generator.zipf(1.2, 5000) % 400
+    scattered = generator.choice(90_000, 400, replace=False)[ranks]
+    return {
+        "popular": ("kunde", scattered, "categorical"),
+        "even": ("kunde", generator.integers(0, 500, 5000), "categorical"),
+        "named_as_amounts": ("kunde_views", scattered, "numeric"),
+        "round": ("gehalt", scattered * 100, "numeric"),
+        "counts": ("besuche", ranks, "numeric"),
+        "bell": ("gewicht", generator.normal(500, 60, 5000).astype(int), "numeric"),
+        "mostly_zero": ("umsatz", generator.integers(1, 9999, 5000) * (ranks > 300), "numeric"),
+    }
+
+
+@pytest.mark.parametrize("case", integer_columns())
+def test_integers_with_unknown_names_are_ids_if_they_repeat_as_ids_do(fit, write, case):
+    name, values, role = integer_columns()[case]
+    store = fit(write(log_of(name, values)))
+    assert (role_of(store, name), bool(store.notes)) == (role, role == "categorical")
+
+
+@pytest.mark.parametrize("form", ["%y%m%d%H", "%Y%m%d", "%Y%m%d%H", "%Y%m%d%H%M%S"])
+@pytest.mark.parametrize("keys", [{}, {"timestamps": ["hour"]}])
+def test_times_written_as_digits_are_times_beside_unix_times(fit, write, form, keys):
+    days = pd.date_range("2014-10-21", periods=30)
+
+    def log(times):
+        rows = [[n % 2, time, 1701020304 + n] for n, time in enumerate(times)]
+        return write(as_csv(rows, ["y", "hour", "ts"]))
+
+    assert fit(log(days.strftime(form)), **keys).fingerprint == fit(log(days)).fingerprint
+
+
+def test_an_impossible_date_is_not_a_day_in_1970(fit, write):
+    encoder = fit(write(log_of("date", [20240131, 20240201]))).encoder
+    with pytest.raises(DlrmError, match="20241345 is not a time"):
+        scanned(encoder, {"kind": "k", "date": [20241345]})
+
+
+def test_a_time_after_the_training_period_reads_as_its_end(fit, write):
+    encoder = fit(write(log_of("date", pd.date_range("2024-01-01", periods=9)))).encoder
+    last, later = scanned(encoder, {"kind": "k", "date": ["2024-01-09", "2024-06-01"]})
+    assert later[0] == pytest.approx(last[0], abs=1e-3)
+
+
+def test_a_time_that_only_clicks_have_is_reported(fit, write):
+    store = fit(write(log_of("attributed_time", ["", "2017-11-07 09:30:38"] * 30)))
+    assert "attributed_time has a value only where the label is 1" in store.notes[0]
 
 
 @pytest.mark.parametrize(
