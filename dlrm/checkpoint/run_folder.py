@@ -31,28 +31,39 @@ class RunFolder:
     def best(self) -> Checkpoint:
         """The checkpoint that validated best, or else the newest. A checkpoint gives itself."""
         if (self.path / MANIFEST).exists():
-            return Checkpoint(self.path)
+            return _verified(self.path, quickly=True)
         self._check_is_run()
-        newest = self.newest(verify=False)
+        newest = self.newest(quickly=True)
         if newest is None:
             raise DlrmError(f"{self.path} has no checkpoint yet")
-        best_step = newest.progress.best_step
-        return newest if best_step is None else Checkpoint(self.checkpoint_path(best_step))
+        if newest.progress.best_step in (None, newest.progress.step):
+            return newest
+        try:
+            return _verified(self.checkpoint_path(newest.progress.best_step or 0), quickly=True)
+        except DamagedError as error:
+            raise DamagedError(f"{error}. To use the newest instead, name {newest.path}") from None
 
-    def newest(self, verify: bool) -> Checkpoint | None:
+    def forget_damaged_best(self, newest: Checkpoint) -> None:
+        """Or else the run would go on, only to end with a best checkpoint that cannot be used."""
+        progress = newest.progress
+        if progress.best_step is None or progress.best_step == progress.step:
+            return
+        try:
+            _verified(self.checkpoint_path(progress.best_step), quickly=False)
+        except DamagedError as error:
+            log.warning("%s; it no longer counts as the best", error)
+            newest.amend(progress.model_copy(update={"best_step": None, "best": {}}))
+
+    def newest(self, quickly: bool = False) -> Checkpoint | None:
         """The newest checkpoint that is whole. Damaged ones are reported and passed over."""
         paths = self._checkpoint_paths()
         for path in reversed(paths):
             try:
-                checkpoint = Checkpoint(path)
-                if verify:
-                    checkpoint.verify()
+                return _verified(path, quickly)
             except DamagedError as error:
                 if path == paths[0]:
                     raise DamagedError(f"{error}, and there is no earlier one") from None
                 log.warning("%s; using the one before it", error)
-            else:
-                return checkpoint
         return None
 
     def checkpoint_path(self, step: int) -> Path:
@@ -116,3 +127,9 @@ class RunFolder:
             problem = "is not a run folder" if self.path.exists() else "does not exist"
             raise DlrmError(f"{self.path} {problem}{advice}") from None
         check_format(version, self.path)
+
+
+def _verified(path: Path, quickly: bool) -> Checkpoint:
+    checkpoint = Checkpoint(path)
+    checkpoint.verify(quickly)
+    return checkpoint

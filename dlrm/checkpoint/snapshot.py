@@ -17,6 +17,8 @@ from dlrm.errors import DlrmError
 
 FORMAT = 1
 MANIFEST = "checkpoint.json"
+_OPTIMIZER = "optimizer.safetensors"
+_QUICKLY_VERIFIED_BYTES = 1 << 27
 
 
 class DamagedError(DlrmError):
@@ -80,17 +82,24 @@ class Checkpoint:
         self._files = manifest.files
         for name, (size, _) in self._files.items():
             # Scoring needs no optimizer state, so people may leave it behind.
-            if name != "optimizer.safetensors" and _size(path / name) != size:
+            if name != _OPTIMIZER and _size(path / name) != size:
                 raise self._damaged(f"{name} is missing or has the wrong size")
 
-    def verify(self) -> None:
-        """Reads every file and compares its checksum."""
-        paths = [self.path / name for name in self._files]
+    def verify(self, quickly: bool = False) -> None:
+        """Compares each file's checksum, or `quickly` only those of the small files that score."""
+        names = [
+            name
+            for name, (size, _) in self._files.items()
+            if not quickly or (size <= _QUICKLY_VERIFIED_BYTES and name != _OPTIMIZER)
+        ]
+
+        def is_whole(name: str) -> bool:
+            return (self.path / name).is_file() and _measure(self.path / name) == self._files[name]
+
         with ThreadPoolExecutor() as pool:
-            found = list(pool.map(lambda path: path.is_file() and _measure(path), paths))
-        for (name, expected), measured in zip(self._files.items(), found, strict=True):
-            if measured != expected:
-                raise self._damaged(f"{name} is missing or fails its checksum")
+            for name, whole in zip(names, pool.map(is_whole, names), strict=True):
+                if not whole:
+                    raise self._damaged(f"{name} is missing or fails its checksum")
 
     def config(self) -> Config:
         return load_config(self.path / "config.yaml")

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 from typer import Argument, Option
 
 from dlrm.config import Config, DeviceKind, Precision, load_settings, parse_assignments
+from dlrm.config.data import ROLES
 
 ConfigFile = Annotated[Path | None, Argument(metavar="[CONFIG]", help="A YAML config.")]
 Run = Annotated[Path, Argument(metavar="RUN", help="A run folder, or one of its checkpoints.")]
@@ -49,7 +50,7 @@ Quantize = Annotated[
 
 def build_config(path: Path | Config | None, assignments: list[str] | None, **flags: Any) -> Config:
     """The config file, then `--set`, then the flags that were given, named as in `dlrm.train`."""
-    for role in flags.keys() & {"categorical", "numeric", "lists", "ignore"}:
+    for role in flags.keys() & ROLES:
         if flags[role] is not None:
             flags[role] = [name.strip() for names in flags[role] for name in names.split(",")]
     return load_settings(path, parse_assignments(assignments or []), **flags)

@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from pydantic import Field, PositiveInt
+from pydantic import Field
 
 from dlrm.config.data import DataConfig
 from dlrm.config.model import InputsConfig, ModelConfig, TablesConfig
@@ -20,7 +20,7 @@ class Config(Section):
     """Decides the held-out rows, the initial weights, the order of samples and the noise."""
     device: DeviceKind = "auto"
     """`auto` is `cuda` where there is a GPU."""
-    devices: PositiveInt | None = None
+    devices: int | None = Field(default=None, gt=0, le=2**16)
     """How many GPUs, or CPU processes. By default one, or as many as torchrun started."""
     kernels: KernelName = "auto"
     """`auto` is `triton` on a GPU and `numba` on a CPU. `reference` is plain torch."""

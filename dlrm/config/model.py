@@ -1,10 +1,12 @@
 """Settings for the model and its tables."""
 
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from dlrm.config.section import Section
+
+Width = Annotated[int, Field(gt=0, le=2**20)]
 
 
 class Normal(Section):
@@ -36,11 +38,11 @@ class InputsConfig(Section):
 
 
 class ModelConfig(Section):
-    dim: PositiveInt = 16
+    dim: Width = 16
     """The width of a table row, and of the bottom MLP's output."""
-    bottom: list[PositiveInt] = [64]
+    bottom: list[Width] = [64]
     """The bottom MLP's hidden widths. A last layer of width `dim` follows them."""
-    top: list[PositiveInt] = [128, 64]
+    top: list[Width] = [128, 64]
     """The top MLP's hidden widths. A last layer gives the logit."""
     interaction: Literal["dot", "cat", "cross"] = "dot"
     """Pairwise dot products, concatenation, or DCNv2's low-rank cross network."""
@@ -48,7 +50,7 @@ class ModelConfig(Section):
     """With `dot`, also take each vector's product with itself."""
     cross_layers: PositiveInt = 3
     """With `cross`, the number of layers."""
-    cross_rank: PositiveInt = 64
+    cross_rank: Width = 64
     """With `cross`, the rank of each layer's matrix."""
     first_order: bool = True
     """Add a linear function of the bags to the logit, so that an id can count by itself."""
@@ -62,8 +64,7 @@ class ModelConfig(Section):
     @model_validator(mode="after")
     def _check_interaction_keys(self) -> Self:
         for key, needs in ("itself", "dot"), ("cross_layers", "cross"), ("cross_rank", "cross"):
-            changed = getattr(self, key) != ModelConfig.model_fields[key].default
-            if changed and self.interaction != needs:
+            if self.changed(key) and self.interaction != needs:
                 raise ValueError(f"{key} needs model.interaction={needs}")
         return self
 

@@ -13,3 +13,7 @@ class Section(BaseModel):
         allow_inf_nan=False,
         coerce_numbers_to_str=True,
     )
+
+    def changed(self, *keys: str) -> list[str]:
+        """Those of `keys` that are not at their defaults."""
+        return [key for key in keys if getattr(self, key) != type(self).model_fields[key].default]

@@ -1,6 +1,7 @@
 """Builds a config from the defaults, a YAML file and overrides, in that order."""
 
 import difflib
+import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, get_origin
@@ -13,10 +14,11 @@ from dlrm.config.job import Config
 from dlrm.config.section import Section
 from dlrm.errors import DlrmError
 
+_INITIALIZERS = "takes dlrm, fan_in, {mean: 0, std: 0.1} or {low: -1, high: 1}, spaces included"
 _FLAG_KEYS = {
     name: f"{section}.{name}"
     for section, names in {
-        "data": ("train", "valid", "label", "categorical", "numeric", "lists", "ignore"),
+        "data": ("train", "valid", "label", *ROLES),
         "training": ("batch_size", "epochs", "max_steps", "init_from", "profile"),
     }.items()
     for name in names
@@ -34,6 +36,8 @@ def load_config(
     nested: dict[str, Any] = {}
     for key, value in [*_dotted(settings), *_dotted(overrides or {})]:
         section, _, name = key.rpartition(".")
+        if isinstance(value, os.PathLike):
+            value = os.fspath(value)
         if _holds_list(key) and isinstance(value, str | int):
             value = [value]
         (nested.setdefault(section, {}) if section else nested)[name] = value
@@ -79,6 +83,12 @@ def dump_config(config: Config) -> str:
 class _TextLoader(yaml.SafeLoader):
     """Leaves scalars for pydantic to type, so that a column `no` or `007` keeps its name."""
 
+    def flatten_mapping(self, node: yaml.MappingNode) -> None:
+        keys = [str(key.value) for key, _ in node.value]
+        if repeated := [key for key in keys if keys.count(key) > 1]:
+            raise yaml.YAMLError(f"{repeated[0]} is given twice")
+        super().flatten_mapping(node)
+
 
 _TextLoader.yaml_implicit_resolvers = {
     first: [(tag, pattern) for tag, pattern in resolvers if tag.endswith((":null", ":merge"))]
@@ -103,7 +113,9 @@ def _read_yaml(path: Path) -> dict[str, Any]:
     settings = _parse(path.read_bytes(), path) or {}
     if not isinstance(settings, dict):
         raise DlrmError(f"{path} is not a config: it must map keys to values")
-    return settings
+    # A run's own config means that run, wherever it has been moved or copied to.
+    is_of_a_run = path.name == "config.yaml" and path.with_name("run.json").exists()
+    return settings | {"out": str(path.parent)} if is_of_a_run else settings
 
 
 def _sections() -> dict[str, type[Section]]:
@@ -139,10 +151,10 @@ def _nearest(key: str, known: list[str]) -> str:
 
 
 def _explain(error: ValidationError) -> str:
-    problems: dict[str, str] = {}
+    problems = {}
     for problem in error.errors():
         key = ".".join(str(part) for part in problem["loc"][:2])
         message = problem["msg"].removeprefix("Value error, ")
         given = "" if isinstance(problem["input"], dict) else f" (got {problem['input']!r})"
-        problems[key] = f"{problems[key]}; or {message}" if key in problems else message + given
+        problems[key] = _INITIALIZERS if key.endswith(".init") else message + given
     return "\n".join(f"{key}: {message}" for key, message in problems.items())

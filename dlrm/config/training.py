@@ -1,8 +1,15 @@
 """Settings for the optimizer, the loop and its checkpoints."""
 
-from typing import Literal
+from typing import Literal, Self
 
-from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
 
 from dlrm.config.section import Section
 
@@ -32,12 +39,20 @@ class OptimizerConfig(Section):
     decay_steps: NonNegativeInt = 0
     """The rates fall quadratically over this many steps. 0 keeps them level."""
 
+    @model_validator(mode="after")
+    def _check_keys_act(self) -> Self:
+        if self.decay_start and not self.decay_steps:
+            raise ValueError("decay_start needs decay_steps")
+        if self.name == "sgd" and self.table_prior and self.changed("table_prior"):
+            raise ValueError("table_prior has no effect on sgd")
+        return self
+
 
 class TrainingConfig(Section):
     batch_size: PositiveInt | None = None
     """Samples per step, over all devices. By default it suits the number of rows."""
-    epochs: PositiveInt = 10
-    """The most passes over the data."""
+    epochs: PositiveInt | None = None
+    """The most passes over the data. Unless `max_steps` is given, 10."""
     max_steps: PositiveInt | None = None
     """The most steps."""
     shuffle: bool = True
@@ -54,7 +69,7 @@ class TrainingConfig(Section):
     """A run whose model and encoder this one starts from."""
     profile: bool = False
     """Write a profiler trace of a few early steps into the run folder."""
-    stall_seconds: PositiveFloat = 300.0
+    stall_seconds: float = Field(default=300.0, gt=0, le=1e7)
     """The job ends when one device has kept the others waiting this long."""
 
 

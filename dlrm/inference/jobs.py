@@ -71,7 +71,7 @@ def _check_is_not_input(out: Path, source: str) -> None:
 
 def _predictor(world: World, job: Job) -> Predictor:
     show_notes(speaking=world.is_leader)
-    checkpoint = RunFolder(job["run"]).best()
+    checkpoint = Checkpoint(world.from_leader(RunFolder(job["run"]).best().path))
     encoder, config = checkpoint.encoder(), _configured(checkpoint, job["set"])
     reading = load_config(None, job["set"]).data
     model = DLRM.unallocated(encoder.shape, config)

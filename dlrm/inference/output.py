@@ -13,23 +13,28 @@ import pyarrow.csv
 import pyarrow.parquet as pq
 
 from dlrm.checkpoint.durable import staged
+from dlrm.errors import DlrmError
 
 Write = Callable[[pa.Table], None]
+
+_OTHER_FORMATS = [".json", ".jsonl", ".pq", ".arrow", ".xlsx", ".bz2", ".xz", ".zip"]
+_DESCRIPTORS = Path("/dev"), Path("/dev/fd"), Path("/proc/self/fd")
 
 
 @contextmanager
 def score_writer(path: Path, names: Sequence[str], list_separator: str) -> Iterator[Write]:
     """Writes Parquet, TSV or else CSV, by the suffix. The file appears only once it is complete."""
+    if path.suffix.lower() in _OTHER_FORMATS:
+        raise DlrmError(f"cannot write {path.suffix}: name a .csv, .tsv or .parquet file")
+    suffixes = [suffix.lower() for suffix in path.suffixes[-2:]]
+    compression = {".gz": "gzip", ".zst": "zstd"}.get(path.suffix.lower())
     with ExitStack() as stack:
-        # A pipe or a terminal cannot be replaced.
-        if path.is_file() or not path.exists():
-            path.parent.mkdir(parents=True, exist_ok=True)
-            target = stack.enter_context(staged(path.resolve()))
+        # A pipe, a terminal or a redirected /dev/stdout must not be replaced.
+        if path.exists() and (not path.is_file() or path.parent in _DESCRIPTORS):
+            file = stack.enter_context(path.open("ab"))
         else:
-            target = path
-        suffixes = [suffix.lower() for suffix in path.suffixes[-2:]]
-        compression = {".gz": "gzip", ".zst": "zstd"}.get(path.suffix.lower())
-        file = stack.enter_context(target.open("wb"))
+            path.parent.mkdir(parents=True, exist_ok=True)
+            file = stack.enter_context(stack.enter_context(staged(path.resolve())).open("wb"))
         if compression:
             file = stack.enter_context(pa.CompressedOutputStream(file, compression))
         if ".parquet" in suffixes:

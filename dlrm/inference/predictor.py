@@ -1,5 +1,6 @@
 """`dlrm.load`: a trained model together with its encoder."""
 
+import math
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -13,6 +14,7 @@ from dlrm.batch import Batch
 from dlrm.checkpoint import RunFolder
 from dlrm.config import DataConfig, DeviceKind, Precision
 from dlrm.data import Encoder, Scan
+from dlrm.errors import DlrmError
 from dlrm.inference.evaluation import Scored, columns_needed, evaluate
 from dlrm.inference.scorer import Scorer
 from dlrm.inference.weights import Quantization, load_model, scoring_config
@@ -80,10 +82,14 @@ class Predictor:
             tell(note)
 
     def _score(self, block: Batch, batch_size: int | None) -> Tensor:
-        size = batch_size or default_batch_size(self.device)
+        size = default_batch_size(self.device) if batch_size is None else batch_size
+        if size < 1:
+            raise DlrmError(f"batch_size must be positive, not {size}")
         batches = (block[start : start + size] for start in range(0, max(len(block), 1), size))
         logits = [self._logits(batch) for batch in feed(batches, self.device)]
         joined = (logits[0] if len(logits) == 1 else torch.cat(logits)).cpu()
+        if math.isnan(joined.numpy().max(initial=0)):
+            raise DlrmError("the model gave NaN: its checkpoint is damaged, or its run diverged")
         return joined + self.encoder.logit_offset if self.encoder.logit_offset else joined
 
 

@@ -14,6 +14,8 @@ from dlrm.parallel.graphs import replayed
 from dlrm.parallel.world import World
 
 _QUANTIZED_AT_ONCE = 1 << 20
+_graphs_in_use = threading.Lock()
+"""One for all models, since they capture on the same stream."""
 
 
 class Scorer:
@@ -25,7 +27,6 @@ class Scorer:
         model.compute_dtype = checked_dtype(precision, kernels)
         graphed = replayed(self._forward, World(self.device))
         self._replayed = graphed if can_be_captured(kernels) else self._forward
-        self._graph_in_use = threading.Lock()
 
     def __call__(self, batch: Batch) -> Tensor:
         return self.logits(batch).sigmoid_()
@@ -34,7 +35,7 @@ class Scorer:
         with torch.no_grad():
             if self.device.type == "cpu":
                 return self._forward(batch)
-            with self._graph_in_use, torch.cuda.device(self.device):
+            with _graphs_in_use, torch.cuda.device(self.device):
                 return self._replayed(batch).clone()
 
     def _forward(self, batch: Batch) -> Tensor:

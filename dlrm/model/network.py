@@ -19,6 +19,8 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 
 
 def checked_dtype(precision: Precision, kernels: KernelName) -> torch.dtype:
+    if precision not in DTYPES:
+        raise DlrmError(f"precision is fp32 or bf16, not {precision!r}")
     if precision == "bf16" and kernels == "numba":
         raise DlrmError("bf16 compute is for GPUs; to try it on a CPU, set kernels=reference")
     return DTYPES[precision]

@@ -66,9 +66,11 @@ class Optimizer:
     @contextmanager
     def averaged(self) -> Iterator[None]:
         """Puts the average, if there is one, in the dense weights' place."""
+        if self.average is None:
+            yield
+            return
         live = self.dense.clone()
-        if self.average is not None:
-            self.dense.copy_(self.average)
+        self.dense.copy_(self.average)
         try:
             yield
         finally:

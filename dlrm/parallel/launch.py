@@ -15,6 +15,7 @@ from dlrm.config import DeviceKind
 from dlrm.errors import DlrmError, StoppedError
 from dlrm.parallel.signals import on_stop_signals
 
+_MOST_PROCESSES = 64
 _POLL_SECONDS = 0.02
 _GRACE_SECONDS = 3.0
 """After one rank loses its peers, how long the one at fault has to show itself."""
@@ -40,6 +41,10 @@ def launch(
 
         return run_here(job, devices)
     assert devices is not None
+    if devices > _MOST_PROCESSES:
+        raise DlrmError(
+            f"--devices starts at most {_MOST_PROCESSES} processes; use torchrun for more"
+        )
     with tempfile.TemporaryDirectory(prefix="dlrm-") as folder:
         Path(folder, "job.json").write_text(json.dumps(job))
         return _supervise(Path(folder), devices)

@@ -1,5 +1,6 @@
 """The layer wrapper: one device's copy of the model, under that device's scope."""
 
+import zlib
 from collections.abc import Callable
 
 import torch
@@ -92,9 +93,16 @@ class Replica:
         return self.values(self.dense, self.model.tables.weight.detach())
 
     def initialize(self, click_rate: float = 0.5) -> None:
+        """Draws the starting weights. An added layer draws its own, the same on every device."""
         weights = self.weights()
         for name, start, block in self.model.initial_values(click_rate):
             weights[name].write(start, block)
+        for name, layer in self.model.named_layers().items():
+            is_foreign = not isinstance(layer, Linear | Tables)
+            if is_foreign and list(layer.parameters(recurse=False)):
+                with torch.random.fork_rng([self.world.device] if self.dense.is_cuda else []):
+                    torch.manual_seed(zlib.crc32(name.encode(), self.model.config.seed))
+                    layer.reset_parameters()  # type: ignore[operator]
 
     @torch.no_grad()
     def score(self, batch: Batch, dtype: torch.dtype = torch.float32) -> Tensor:

@@ -9,7 +9,7 @@ import threading
 import traceback
 from datetime import timedelta
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import torch
 import torch.distributed as dist
@@ -25,6 +25,8 @@ _STARTUP_SECONDS = 120.0
 
 def choose_device(kind: DeviceKind, index: int = 0, count: int = 1) -> torch.device:
     """Device `index` of the `count` that are wanted on this host."""
+    if kind not in get_args(DeviceKind):
+        raise DlrmError(f"device is auto, cpu or cuda, not {kind!r}")
     gpus = 0 if kind == "cpu" else torch.cuda.device_count()
     if kind != "cuda" and not gpus:
         return torch.device("cpu")
@@ -32,6 +34,11 @@ def choose_device(kind: DeviceKind, index: int = 0, count: int = 1) -> torch.dev
         raise DlrmError(
             f"{count} GPU(s) asked for, but this host has {gpus}: lower --devices, "
             "or use --device cpu"
+        )
+    if not torch.cuda.is_available():
+        raise DlrmError(
+            f"this host's NVIDIA driver cannot run CUDA {torch.version.cuda}, which torch was "
+            "built for: update the driver, install a torch that suits it, or use --device cpu"
         )
     return torch.device("cuda", index)
 
@@ -118,7 +125,7 @@ def _run_supervised(folder: Path, rank: int, size: int) -> dict[str, Any]:
         return {"stopped": [str(error), error.signal_number]}
     except LostPeerError as error:
         return {"lost": str(error)}
-    except (DlrmError, OSError) as error:
+    except (DlrmError, OSError, torch.OutOfMemoryError) as error:
         return {"error": str(error)}
     except Exception:
         return {"crash": traceback.format_exc()}

@@ -108,19 +108,23 @@ class World:
         if not self.connected:
             yield
             return
-        done = threading.Event()
+        done, failed = threading.Event(), threading.Event()
         failures: list[LostPeerError] = []
 
         def beat() -> None:
             try:
-                while self.highest(not done.wait(_HEARTBEAT_SECONDS)):
+                while not failed.is_set() and self.highest(not done.wait(_HEARTBEAT_SECONDS)):
                     pass
             except LostPeerError as error:
                 failures.append(error)
 
         heart = threading.Thread(target=beat, daemon=True)
         heart.start()
-        yield
+        try:
+            yield
+        except BaseException:
+            failed.set()  # The others must not be kept waiting for a rank that has given up.
+            raise
         done.set()
         heart.join()
         if failures:

@@ -15,15 +15,17 @@ from dlrm.model import DLRM
 from dlrm.notes import log, show_notes, tell
 from dlrm.parallel.replica import Replica
 from dlrm.parallel.world import World
-from dlrm.training.continuity import (
-    check_ranks_agree,
-    check_same_settings,
-    inherit,
-)
+from dlrm.training.continuity import check_ranks_agree, check_same_settings
 from dlrm.training.loop import Loop
 from dlrm.training.precision import compute_dtype
+from dlrm.training.retraining import inherit, warm_start
 from dlrm.training.step import Step
-from dlrm.training.stopping import is_finished, last_step, ran_out_of_patience
+from dlrm.training.stopping import (
+    how_to_continue,
+    is_finished,
+    limit_was_raised,
+    ran_out_of_patience,
+)
 
 
 def run_job(world: World, settings: dict[str, Any]) -> dict[str, Any]:
@@ -34,8 +36,10 @@ def run_job(world: World, settings: dict[str, Any]) -> dict[str, Any]:
     compute_dtype(config, world.device)
     assert config.out
     run = RunFolder(config.out)
-    base = RunFolder(config.training.init_from).best() if config.training.init_from else None
-    if base is not None:
+    base = None
+    if config.training.init_from:
+        # The leader's choice counts: that run may still be saving better checkpoints.
+        base = Checkpoint(world.from_leader(RunFolder(config.training.init_from).best().path))
         config = inherit(base, config)
 
     with ExitStack() as claim:
@@ -51,15 +55,17 @@ def run_job(world: World, settings: dict[str, Any]) -> dict[str, Any]:
         saved = Checkpoint(saved_path) if saved_path else None
         progress = _progress_to_go_on_from(saved, config, len(store.train))
         if is_finished(config, progress, len(store.train)):
-            log.info("%s is finished; raise --epochs or --max-steps to continue it", run.path)
+            log.info("%s is finished: %s", run.path, how_to_continue(config, progress))
             return progress.model_dump()
 
         step = _build_step(world, config, store)
         with world.taking_long():
-            if saved is None:
+            if saved is not None:
+                saved.restore(step.state())
+            elif base is not None:
+                warm_start(step, base, store)
+            else:
                 step.initialize(store.train.click_rate, config.training.batch_size or 1)
-            if (source := saved or base) is not None:
-                source.restore(step.state())
             if world.is_leader:
                 run.begin(config, progress.step)
         if saved is not None:
@@ -72,7 +78,7 @@ def run_job(world: World, settings: dict[str, Any]) -> dict[str, Any]:
 
 def _get_ready(run: RunFolder, config: Config, base: Checkpoint | None) -> tuple[Path, Path | None]:
     """The paths of the store and of any checkpoint to resume."""
-    saved = run.newest(verify=True)
+    saved = run.newest()
     if base and not saved:
         base.verify()
     known = base.encoder() if base else None
@@ -81,6 +87,8 @@ def _get_ready(run: RunFolder, config: Config, base: Checkpoint | None) -> tuple
         if saved
         else prepare(config, run.store, known)
     )
+    if saved:
+        run.forget_damaged_best(saved)
     for note in store.encoder.describe(), *store.notes:
         tell(note)
     return store.path, saved.path if saved else None
@@ -93,7 +101,11 @@ def _store_to_resume_on(
     check_same_settings(saved, config, resolved=False)
     trial = run.path / "store.new"
     try:
-        store = prepare(config, run.store if is_current(config, run.store, base) else trial, base)
+        folder = run.store if is_current(config, run.store, base) else trial
+    except DlrmError as error:
+        raise DlrmError(f"{error}. To resume without the files, use --train {run.store}") from None
+    try:
+        store = prepare(config, folder, base)
         check_same_settings(saved, _resolved(config, store), resolved=True)
         if store.fingerprint != saved.data_fingerprint:
             raise DlrmError(
@@ -121,8 +133,7 @@ def _progress_to_go_on_from(saved: Checkpoint | None, config: Config, rows: int)
     if saved is None:
         return Progress()
     progress = saved.progress
-    raised = last_step(config, rows) > last_step(saved.config(), rows)
-    if raised and ran_out_of_patience(config, progress):
+    if limit_was_raised(saved.config(), config, rows) and ran_out_of_patience(config, progress):
         progress.stale_validations = 0
     return progress
 
@@ -131,6 +142,8 @@ def _build_step(world: World, config: Config, store: Store) -> Step:
     shape, batch_size = store.encoder.shape, config.training.batch_size
     assert batch_size
     sharded = choose_placement(shape, config, batch_size, world)
+    if config.tables.placement == "sharded" and world.size == 1:
+        log.info("a lone device holds every shard")
     model = DLRM.unallocated(shape, config)
     model.compute_dtype = compute_dtype(config, world.device)
     log.info(

@@ -53,11 +53,13 @@ def train(
     The arguments are the flags of `dlrm train`. `config` is a YAML file or its content, and `set`
     maps dotted keys to values, as in `{"optimizer.lr": 0.1}`.
     """
+    if not isinstance(set, Mapping | None):
+        raise DlrmError("set takes a dict, such as {'optimizer.lr': 0.1}")
     job = load_settings(
         load_config(None, config) if isinstance(config, Mapping) else config,
         set or {},
         label=label,
-        out=out and os.fspath(out),
+        out=out,
         devices=devices,
         device=device,
         batch_size=batch_size,
@@ -68,20 +70,23 @@ def train(
         numeric=numeric,
         lists=lists,
         ignore=ignore,
-        init_from=init_from and os.fspath(init_from),
+        init_from=init_from,
     )
     if not job.out:
         raise DlrmError("name the run folder with --out")
-    folder = Path(job.out).absolute()
+    folder = _absolute(job.out)
     job = load_settings(
         job,
         {"out": str(folder)},
         train=_paths(job.data.train if train is None else train, folder),
         valid=_paths(job.data.valid if valid is None else valid, folder),
-        init_from=job.training.init_from and str(Path(job.training.init_from).absolute()),
+        init_from=job.training.init_from and _absolute(job.training.init_from),
     )
     if not job.data.train:
         raise DlrmError("name the log to train on with --train")
+    for source in job.data.train + job.data.valid:
+        if folder.is_relative_to(source):
+            raise DlrmError(f"--out {folder} lies inside the input {source}: put it elsewhere")
     progress = launch(
         "dlrm.training.job:run_job",
         job.flatten(only_stated=True),
@@ -92,12 +97,16 @@ def train(
     return TrainedRun(folder, progress["step"], progress["best_step"], progress["best"])
 
 
+def _absolute(path: str | os.PathLike[str]) -> Path:
+    """So that the saved config reruns the job from anywhere."""
+    return Path(path).expanduser().absolute()
+
+
 def _paths(source: Source, run_folder: Path) -> list[str]:
-    """Absolute paths, so that the saved config reruns the job from anywhere."""
     if isinstance(source, str | os.PathLike):
         source = [source]
     if isinstance(source, list | tuple) and all(isinstance(s, str | os.PathLike) for s in source):
-        return [str(Path(path).expanduser().absolute()) for path in source]
+        return [str(_absolute(path)) for path in source]
     from dlrm.training.frames import keep_frame
 
     return [str(keep_frame(source, run_folder))]

@@ -6,6 +6,7 @@ from dlrm.checkpoint import Progress
 from dlrm.config import Config
 from dlrm.metrics import Metrics
 
+_DEFAULT_EPOCHS = 10
 _VALIDATIONS_PER_EPOCH = 4
 _LEAST_STEPS_BETWEEN = 20
 
@@ -16,8 +17,23 @@ def steps_per_epoch(config: Config, rows: int) -> int:
 
 
 def last_step(config: Config, rows: int) -> int:
-    steps = config.training.epochs * steps_per_epoch(config, rows)
-    return min(steps, config.training.max_steps or steps)
+    epochs, max_steps = config.training.epochs, config.training.max_steps
+    if max_steps and not epochs:
+        return max_steps
+    steps = (epochs or _DEFAULT_EPOCHS) * steps_per_epoch(config, rows)
+    return min(steps, max_steps or steps)
+
+
+def limit_was_raised(before: Config, now: Config, rows: int) -> bool:
+    newly_in_steps = now.training.max_steps is not None and before.training.max_steps is None
+    return newly_in_steps or last_step(now, rows) > last_step(before, rows)
+
+
+def how_to_continue(config: Config, progress: Progress) -> str:
+    training = config.training
+    if training.max_steps and (progress.step >= training.max_steps or not training.epochs):
+        return f"raise --max-steps above {max(training.max_steps, progress.step)} to continue it"
+    return f"raise --epochs above {training.epochs or _DEFAULT_EPOCHS} to continue it"
 
 
 def is_validation_step(config: Config, rows: int, step: int) -> bool:

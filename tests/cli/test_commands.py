@@ -11,7 +11,7 @@ import pytest
 
 import dlrm
 from dlrm.cli import main
-from tests.runs import ROOT, assert_same_state, cli, clicks, succeeds, train_arguments
+from tests.runs import ROOT, assert_same_state, cli, clicks, command, succeeds, train_arguments
 
 
 def run_here(*arguments):
@@ -22,8 +22,8 @@ def run_here(*arguments):
 
 
 def test_help_imports_no_torch():
-    command = [sys.executable, "-X", "importtime", "-m", "dlrm", "--help"]
-    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    traced = [sys.executable, "-X", "importtime", "-m", "dlrm", "--help"]
+    done = subprocess.run(traced, capture_output=True, text=True, check=True)
     assert "predict" in done.stdout and "| typer" in done.stderr and "| torch" not in done.stderr
 
 
@@ -77,10 +77,21 @@ def test_a_failed_predict_leaves_the_earlier_output_and_nothing_else(trained, lo
     assert (tmp_path / "out.csv").read_text() == "earlier"
 
 
+def test_scores_sent_to_standard_output_are_appended_where_it_is(trained, log, tmp_path):
+    (tmp_path / "all.csv").write_text("earlier\n")
+    with (tmp_path / "all.csv").open("a") as file:
+        subprocess.run(
+            command("predict", trained, log, "--out=/dev/stdout"), stdout=file, check=True
+        )
+    assert (tmp_path / "all.csv").read_text().startswith("earlier\nprobability\n0.")
+
+
 def test_mistakes_get_a_message(trained, log, tmp_path):
     out = tmp_path / "out.csv"
     for arguments, message in [
         (["train", "--train", log, "--label", "click"], "--out"),
+        (["train", "--train", tmp_path, "--out", tmp_path / "run"], "inside the input"),
+        (["predict", trained, log, "--out", tmp_path / "scores.json"], "cannot write .json"),
         (["train", tmp_path / "none.yaml"], "no config file"),
         (["evaluate", tmp_path / "none", log], "does not exist"),
         (["evaluate", trained, log, "--set", "model.dim=3"], "fixed by training"),

@@ -40,6 +40,9 @@ def test_column_names_stay_text_through_a_saved_config(tmp_path):
         ("optimizer=sgd", "optimizer is a section"),
         ("model.cross_rank=8", "needs model.interaction=cross"),
         ("model.top=[1, ", "not valid YAML"),
+        ("optimizer={lr: 1, lr: 2}", "lr is given twice"),
+        ("optimizer.decay_start=5", "needs decay_steps"),
+        ("tables.init={std:1}", "spaces included"),
         ("seed", "section.key=value"),
     ],
 )

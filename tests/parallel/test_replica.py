@@ -75,3 +75,17 @@ def test_layers_carry_their_devices_scope_and_none_on_a_lone_device(three):
     assert {"tables", "bottom/fc1", "interaction", "top/fc2"} <= set(alone)
     scoped = [[f"cpu_{rank}/{name}" for name in alone] for rank in range(3)]
     assert three["replicated"]["layers"] == scoped
+
+
+def test_an_added_torch_layer_starts_by_its_own_rule_and_trains():
+    model = DLRM.unallocated(InputShape(2, ()), load_config())
+    model.top.add_module("extra", torch.nn.Linear(1, 1, device="meta"))
+    replica = Replica(model, World(torch.device("cpu")))
+    step, batch = (
+        Step(replica),
+        Batch(torch.rand(4, 2), torch.zeros(4, 0).int(), None, torch.ones(4)),
+    )
+    replica.initialize()
+    start = model.top.extra.bias.item()
+    step(batch, 0)
+    assert 0 != start < model.top.extra.bias.item()

@@ -77,7 +77,20 @@ def test_raising_the_epochs_continues_a_run_that_stopped_early(log, tmp_path):
     settings = {"training.patience": 1, "training.valid_every_steps": 3}
     stopped = train(log, tmp_path, settings, epochs=40)
     assert stopped.steps == train(log, tmp_path, settings, epochs=40).steps < 40 * 17
-    assert train(log, tmp_path, settings, epochs=41).steps > stopped.steps
+    further = train(log, tmp_path, settings, epochs=41)
+    assert stopped.steps < further.steps
+    assert further.steps < train(log, tmp_path, settings, epochs=41, max_steps=600).steps
+
+
+def test_max_steps_alone_is_not_cut_short_by_the_default_epochs(log, tmp_path):
+    assert train(log, tmp_path, {"training.epochs": None}, max_steps=200).steps == 200
+
+
+def test_a_moved_run_resumes_in_its_new_place(log, tmp_path):
+    train(log, tmp_path / "old", max_steps=3)
+    moved = (tmp_path / "old").rename(tmp_path / "moved")
+    assert dlrm.train(moved / "config.yaml", max_steps=5).path == moved
+    assert list(tmp_path.iterdir()) == [moved]
 
 
 @pytest.mark.parametrize(
@@ -140,6 +153,16 @@ def test_a_damaged_newest_checkpoint_is_reported_and_the_one_before_used(
     assert steps == [line["step"] for line in logged(trained, "valid")]
 
 
+def test_a_damaged_best_checkpoint_never_scores_and_a_resume_replaces_it(log, tmp_path, caplog):
+    settings = {"training.patience": 2, "training.valid_every_steps": 3}
+    run = train(log, tmp_path, settings, epochs=40)
+    flip_a_bit(RunFolder(tmp_path).checkpoint_path(run.best_step) / "weights.safetensors")
+    with pytest.raises(DlrmError, match=f"damaged.*name {checkpoints(run)[-1]}"):
+        dlrm.load(run)
+    assert train(log, tmp_path, settings, epochs=41).best_step > run.steps
+    assert "no longer counts" in caplog.text and len(dlrm.load(run).predict(log)) == 600
+
+
 def test_a_run_whose_checkpoints_are_all_damaged_is_not_started_over(log, tmp_path):
     train(log, tmp_path, max_steps=3)
     flip_a_bit(checkpoints(tmp_path)[0] / "weights.safetensors")
@@ -159,19 +182,27 @@ def test_a_newer_format_is_refused(log, tmp_path, manifest):
 
 def test_a_new_day_keeps_known_ids_rows_and_state_and_adds_rows_for_new_ones(trained, tmp_path):
     today = clicks(seed=5, users=range(100, 110))
-    run = dlrm.train(train=today, out=tmp_path, init_from=trained, max_steps=5, device="cpu")
+    job = {"train": today, "out": tmp_path, "init_from": trained, "batch_size": 16}
+    run = dlrm.train(**job, max_steps=5)
     before, after = RunFolder(trained).best(), RunFolder(run.path).best()
     old_ids, new_ids = (c.encoder().table_ids("user").to_pylist() for c in (before, after))
     assert new_ids[:30] == old_ids and len(new_ids) == 40
     assert after.encoder().scales == before.encoder().scales
     assert after.config().model == before.config().model
 
-    for part in "weights", "optimizer":
+    for part, scale in ("weights", 1), ("optimizer", (32 / 16) ** 2):
         old = before.tensors(part).map("tables/user", (32, 6))
         new = last_state(run)[f"{part}/tables/user"]
-        assert torch.equal(new[2:32], old[2:]) and old[2:].all()
+        assert torch.equal(new[2:32], old[2:] * scale) and old[2:].all()
         assert new[32:].all()
-    assert dlrm.train(train=today, out=tmp_path, init_from=trained, max_steps=8).steps == 8
+    assert dlrm.train(**job, max_steps=8).steps == 8
+
+
+def test_a_new_day_may_down_sample_differently_and_stay_calibrated(log, trained, tmp_path):
+    barely = {"data.negative_rate": 0.2, "optimizer.lr": 1e-9, "data.min_count": 1}
+    run = dlrm.train(train=log, out=tmp_path, init_from=trained, max_steps=1, set=barely)
+    before, after = (dlrm.load(each).evaluate(log)["calibration"] for each in (trained, run))
+    assert after == pytest.approx(before, abs=0.05)
 
 
 def test_a_new_day_cannot_change_the_models_shape(log, trained, tmp_path):
