@@ -1,5 +1,6 @@
 """Fits an encoder to the training rows, and to no others."""
 
+import unicodedata
 from collections import Counter
 from collections.abc import Mapping
 
@@ -17,6 +18,7 @@ from dlrm.data.vocabulary import RESERVED_ROWS, Dictionary, Entries, IdTable, Vo
 from dlrm.errors import DlrmError
 
 _SAMPLE_ROWS, _SAMPLE_CELLS = 200_000, 16_000_000
+_KEYWORDS = 256
 
 
 def fit_encoder(
@@ -29,7 +31,7 @@ def fit_encoder(
         raise DlrmError(f"no training row's label is {settings.positive!r}: check data.positive")
     if not census.rows:
         raise DlrmError("no training row is left: raise data.negative_rate")
-    tables, vocabularies, row_ids = [], [], []
+    tables, vocabularies, row_ids, remarks = [], [], [], []
     for n, (name, column) in enumerate(id_tables(settings).items()):
         per_bag = round(census.ids[name] / census.rows, 3)
         if name in hashed:
@@ -42,6 +44,7 @@ def fit_encoder(
         ):
             row_ids.append(name)
             continue
+        remarks += _near_twins(name, seen)
         known = base.vocabularies.entries(n) if base else Entries.none()
         vocabularies.append(_choose(seen, counts, known, settings.for_column(column)))
         tables.append(IdTable(name, len(vocabularies[-1].keys) + RESERVED_ROWS, False, per_bag))
@@ -49,7 +52,7 @@ def fit_encoder(
     settings = settings.model_copy(
         update={"train": [], "valid": [], "categorical": kept, "ignore": settings.ignore + row_ids}
     )
-    notes = [f"{name} {ALL_DIFFERENT}" for name in row_ids]
+    notes = [f"{name} {ALL_DIFFERENT}" for name in row_ids] + remarks
     if not settings.features():
         reasons = "".join(f"; {note}" for note in roles.notes + notes)
         raise DlrmError(f"there is no column to learn from, beside the label{reasons}")
@@ -70,6 +73,16 @@ def fit_encoder(
 
 def _days(settings: DataConfig) -> set[str]:
     return {f"{name}:day" for name in settings.timestamps}
+
+
+def _near_twins(name: str, seen: Entries) -> list[str]:
+    """In a column of a few keywords, `Drama` beside `drama.` is likely a slip of the hand."""
+    first: dict[str, str] = {}
+    for word in sorted(seen.text.to_pylist()) if len(seen.keys) <= _KEYWORDS else []:
+        plain = unicodedata.normalize("NFKC", word).casefold().removesuffix(".")
+        if first.setdefault(plain, word) != word:
+            return [f"{name} holds both {first[plain]!r} and {word!r}, which are different ids"]
+    return []
 
 
 def _choose(seen: Entries, counts: np.ndarray, known: Entries, settings: DataConfig) -> Entries:

@@ -93,6 +93,13 @@ def test_a_time_after_the_training_period_reads_as_its_end(fit, write):
     assert later[0] == pytest.approx(last[0], abs=1e-3)
 
 
+@pytest.mark.parametrize("twin", ["drama", "Drama.", "\N{FULLWIDTH LATIN CAPITAL LETTER D}rama"])
+def test_keywords_that_nearly_match_stay_apart_with_a_note(fit, write, twin):
+    store = fit(write(log_of("genre", ["Drama", "Comedy", twin])))
+    assert len(vocabulary(store.encoder, "genre")) == 3
+    assert store.notes == [f"genre holds both 'Drama' and {twin!r}, which are different ids"]
+
+
 def test_a_time_that_only_clicks_have_is_reported(fit, write):
     store = fit(write(log_of("attributed_time", ["", "2017-11-07 09:30:38"] * 30)))
     assert "attributed_time has a value only where the label is 1" in store.notes[0]
