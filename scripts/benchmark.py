@@ -128,9 +128,12 @@ def cpu_cases() -> Iterator[Case]:
         yield from cases(table, job, {2048: []}, flags, "floor")
 
     table, two = "Two processes", "--devices 2 --set tables.placement="
-    twice_ddp = faster(2, "pytorch")
-    goals = {128: [faster(1.7, "torchrec"), twice_ddp], 2048: [faster(1.3, "torchrec"), twice_ddp]}
-    yield from cases(table, "train kaggle replicated", goals, two + "replicated")
+    twice_ddp = [faster(2, "pytorch"), faster(2, "pytorch-per-table")]
+    goals = {
+        128: [faster(1.7, "torchrec"), *twice_ddp],
+        2048: [faster(1.3, "torchrec"), *twice_ddp],
+    }
+    yield from cases(table, "train kaggle replicated", goals, two + "replicated", everyone)
     for workload, bound in ("kaggle", 1.3), ("bags", 1):
         job, goals = f"train {workload} sharded", {2048: [faster(bound, "torchrec")]}
         yield from cases(table, job, goals, two + "sharded", "torchrec,floor")

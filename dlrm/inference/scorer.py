@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from dlrm.batch import Batch
 from dlrm.config import Precision
-from dlrm.kernels import can_be_captured, kernel_name
+from dlrm.kernels import kernel_name
 from dlrm.kernels.allocation import zeros
 from dlrm.model import DLRM, checked_dtype
 from dlrm.parallel.graphs import replayed
@@ -25,18 +25,24 @@ class Scorer:
         self.model, self.device = model.eval(), model.tables.weight.device
         kernels = kernel_name(model.config.kernels, self.device.type)
         model.compute_dtype = checked_dtype(precision, kernels)
-        graphed = replayed(self._forward, World(self.device))
-        self._replayed = graphed if can_be_captured(kernels) else self._forward
+        self._replayed = replayed(self._forward, World(self.device), kernels)
+        self._recording_in_use = threading.Lock()
 
     def __call__(self, batch: Batch) -> Tensor:
         return self.logits(batch).sigmoid_()
 
     def logits(self, batch: Batch) -> Tensor:
         with torch.no_grad():
-            if self.device.type == "cpu":
+            if self.device.type == "cuda":
+                with _graphs_in_use, torch.cuda.device(self.device):
+                    return self._replayed(batch).clone()
+            # A CPU has room for several threads' work, so none of them waits for the recording.
+            if not self._recording_in_use.acquire(blocking=False):
                 return self._forward(batch)
-            with _graphs_in_use, torch.cuda.device(self.device):
+            try:
                 return self._replayed(batch).clone()
+            finally:
+                self._recording_in_use.release()
 
     def _forward(self, batch: Batch) -> Tensor:
         return self.model.forward(batch.dense, batch.ids, batch.offsets)

@@ -13,7 +13,6 @@ __all__ = [
     "RowGradient",
     "RowGroups",
     "UpdateRule",
-    "can_be_captured",
     "kernel_name",
     "kernels_for",
 ]
@@ -28,11 +27,6 @@ def kernel_name(choice: KernelName, device_type: str) -> KernelName:
     if choice == "numba" and device_type != "cpu":
         raise DlrmError("kernels=numba runs on CPUs only")
     return choice
-
-
-def can_be_captured(choice: KernelName) -> bool:
-    """Whether a CUDA graph can hold these kernels. The reference reads values back to the host."""
-    return choice != "reference"
 
 
 @functools.cache

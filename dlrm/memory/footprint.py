@@ -18,7 +18,7 @@ ID = 4
 ROW_INDEX = 8
 _GROUPING = 40
 """Bytes per id while ids are grouped by row: its row, both sides of a sort, and the groups."""
-_FACTOR_COPY = 1.27
+_FACTOR_COPY = 1.05
 """The size of a matrix once it is packed for a product, at most."""
 
 

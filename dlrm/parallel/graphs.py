@@ -1,4 +1,4 @@
-"""Replays a function of a batch as CUDA graphs, cut into segments around its collectives."""
+"""Replays a function of a batch from a recording, cut into segments around its collectives."""
 
 import functools
 import gc
@@ -6,12 +6,14 @@ import logging
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import Generic, NamedTuple, TypeVar
+from contextlib import AbstractContextManager, contextmanager
+from typing import Generic, NamedTuple, Protocol, TypeVar
 
 import torch
 
 from dlrm.batch import Batch
+from dlrm.config import KernelName
+from dlrm.kernels import kernel_name
 from dlrm.parallel.world import Action, World
 
 T = TypeVar("T")
@@ -21,17 +23,39 @@ WARM_UP_CALLS = 2
 """A shape's first calls run eagerly: they compile kernels and set up cuBLAS and NCCL."""
 MOST_SHAPES = 16
 _LEAST_IDS = 1024
+_SMALL_SAMPLES, _SMALL_IDS = 512, 1 << 17
+"""The largest batch that a CPU replays. A larger one gains little, and would keep much memory."""
 
 
-def replayed(function: Callable[[Batch], T], world: World) -> Callable[[Batch], T]:
-    """`function`, replayed on a GPU from one capture per batch shape.
+def replayed(
+    function: Callable[[Batch], T], world: World, kernels: KernelName = "auto"
+) -> Callable[[Batch], T]:
+    """`function`, replayed from one capture per batch shape: on a GPU, as CUDA graphs.
 
     It must read nothing back to the host, and whatever changes between calls must be in the batch
     or in a tensor that stays in place. What it returns is valid until the next call.
     """
-    if world.device.type != "cuda":
+    kernels = kernel_name(kernels, world.device.type)
+    if kernels == "triton" and world.device.type == "cuda":
+        return Replayer(function, world, CudaRecorder(world.device))
+    if kernels != "numba":  # The reference reads values back, and the interpreter is Python.
         return function
-    return Replayer(function, world, CudaRecorder(world.device))
+    from dlrm.kernels.cpu.recording import CpuRecorder
+
+    replayer = Replayer(function, world, CpuRecorder())
+
+    def call(batch: Batch) -> T:
+        small = len(batch) <= _SMALL_SAMPLES and batch.ids.numel() <= _SMALL_IDS
+        return (replayer if small else function)(batch)
+
+    return call
+
+
+class Recorder(Protocol):
+    def aside(self) -> AbstractContextManager[None]: ...
+    def capturing(self) -> AbstractContextManager[None]: ...
+    def begin(self) -> None: ...
+    def end(self) -> Action: ...
 
 
 class CudaRecorder:
@@ -98,9 +122,7 @@ class _Capture(NamedTuple, Generic[T]):
 class Replayer(Generic[T]):
     """Each call has the effect of exactly one call of `function`."""
 
-    def __init__(
-        self, function: Callable[[Batch], T], world: World, recorder: CudaRecorder
-    ) -> None:
+    def __init__(self, function: Callable[[Batch], T], world: World, recorder: Recorder) -> None:
         self._function, self._world, self._recorder = function, world, recorder
         self._calls: Counter[Shapes] = Counter()
         self.captures: dict[Shapes, _Capture[T]] = {}
@@ -118,7 +140,7 @@ class Replayer(Generic[T]):
             self.captures[shapes] = self._capture(inputs)
             if len(self.captures) == MOST_SHAPES:
                 logging.getLogger("dlrm").info(
-                    "%d batch shapes have CUDA graphs; any others will run eagerly", MOST_SHAPES
+                    "%d batch shapes are replayed; any others will run eagerly", MOST_SHAPES
                 )
         capture = self.captures[shapes]
         _fill(capture.inputs, batch)

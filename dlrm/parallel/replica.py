@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from dlrm.batch import Batch
-from dlrm.kernels import can_be_captured, kernels_for
+from dlrm.kernels import kernels_for
 from dlrm.kernels.allocation import zeros
 from dlrm.model import DLRM, Linear, Tables
 from dlrm.parallel.exchange import ReplicatedExchange
@@ -72,9 +72,10 @@ class Replica:
                 self._accumulated.append(parameter.grad)
 
     def replayed(self, function: Callable[[Batch], T]) -> Callable[[Batch], T]:
-        """`function` as CUDA graphs, where neither the kernels nor the exchange read the ids."""
-        capturable = self.exchange.capturable and can_be_captured(self.model.config.kernels)
-        return replayed(function, self.world) if capturable else function
+        """`function`, replayed from a capture where the exchange allows that."""
+        if not self.exchange.capturable:
+            return function
+        return replayed(function, self.world, self.model.config.kernels)
 
     def zero_gradients(self) -> None:
         """Clears the gradients that autograd adds to. A `Linear` overwrites its own."""

@@ -82,7 +82,7 @@ def taped(function, world):
 
 
 def test_a_cpu_calls_the_function_itself():
-    assert replayed(len, World(CPU)) is len
+    assert replayed(len, World(CPU), "reference") is len
 
 
 def test_each_call_acts_once_and_python_runs_only_until_the_capture():

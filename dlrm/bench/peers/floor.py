@@ -55,4 +55,4 @@ class Floor(System):
                 torch.mm(left, right, out=out)
             return out
 
-        return replayed(run, self.world)
+        return replayed(run, self.world) if self.world.device.type == "cuda" else run
