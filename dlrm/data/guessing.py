@@ -61,8 +61,10 @@ def guess_role(name: str, values: pa.Array, settings: DataConfig) -> tuple[str, 
     if tally.nearly_all(_OTHER_DATE):
         return "categorical", "is read as ids. If it holds dates, set data.time_format"
     grouped = settings.decimal == "," and tally.nearly_all(cells.THOUSANDS_POINTS + r"|^[^.]*$")
-    if not tally.nearly_all(_NUMBER) or (tally.several(_DOTTED) and not grouped):
+    if tally.several(_DOTTED) and not grouped:
         return "categorical", ""
+    if not tally.nearly_all(_NUMBER):
+        return "categorical", _text_among_numbers(name, tally.distinct)
     return _guess_from_numbers(name, tally)
 
 
@@ -111,6 +113,17 @@ class _Tally:
 
     def nearly_all(self, pattern: str) -> bool:
         return self.matching(pattern) >= len(self.values) - self._strays
+
+
+def _text_among_numbers(name: str, distinct: pa.Array) -> str:
+    """A word such as `unknown` turns a column of amounts into ids, which few would expect."""
+    text = distinct.filter(pc.invert(pc.match_substring_regex(distinct, _NUMBER)))
+    if 10 * len(text) > len(distinct) or _ID_NAME.fullmatch(_words(name)):
+        return ""
+    return (
+        f"is read as ids, since it holds {text[0].as_py()[:40]!r} among its numbers. If they are "
+        "amounts, leave such cells empty"
+    )
 
 
 def _guess_from_numbers(name: str, tally: _Tally) -> tuple[str, str]:

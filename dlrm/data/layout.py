@@ -72,9 +72,14 @@ class _Reading:
             return False
         return all(_UNIT.fullmatch(field) and field not in below for field in self.lines[at].fields)
 
-    def follows_a_full_row(self, line: _Line) -> bool:
-        above = (row for row in self.rows if row.start < line.start and not row.is_comment)
-        return any(1 < len(set(row.fields) - {""}) == self.width for row in above)
+    def is_among_data(self, line: _Line) -> bool:
+        """Whether a line has a full row above it, and holds a number or another row's value."""
+        others = [row for row in self.rows if row is not line and not row.is_comment]
+        if not any(row.start < line.start and all(row.fields) for row in others):
+            return False
+        values = {cell for row in others for cell in enumerate(row.fields)}
+        filled = (cell for cell in enumerate(line.fields) if cell[1])
+        return self.width > 1 and any(_COUNT.fullmatch(c[1]) or c in values for c in filled)
 
     def fits(self, names: list[str]) -> bool:
         """Whether rows hold these columns, and then at most an empty one."""
@@ -169,6 +174,6 @@ def _find_header(
     reading, line = max(((r, line) for r in by_merit for line in r.lines), key=merit)
     # One value that happens to spell a name does not make a header.
     named = merit((reading, line))[0]
-    if named <= len(stated) // 2 or (named == 1 and reading.follows_a_full_row(line)):
+    if named <= len(stated) // 2 or (named == 1 and reading.is_among_data(line)):
         return None
     return reading.under(line)

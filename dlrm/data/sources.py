@@ -143,6 +143,11 @@ class JsonLinesFile:
 
 
 def _numbered(name: str, table: pa.Table, start: int) -> Block:
+    if pa.string_view() in table.schema.types:  # Arrow cannot take rows from these.
+        kinds = (
+            f.with_type(pa.string()) if f.type == pa.string_view() else f for f in table.schema
+        )
+        table = table.cast(pa.schema(kinds))
     return Block(table, lambda row: f"{name}, row {start + row + 1}")
 
 

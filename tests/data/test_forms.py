@@ -68,6 +68,7 @@ FORMS = {
     "titled.csv": "Clicks, by user\n# y is the label\nExported,,,,,\n\n" + CLEAN,
     "units.csv": CLEAN.replace("\n", "\n-,,,(EUR),,[s]\n", 1),
     "ruled.csv": CLEAN.replace("\n", "\n-,---,----,-----,----,----\n", 1),
+    "grouped.csv": "Result,Who,Where,Cost,What,When\n" + CLEAN,
     "joined.csv": as_csv(ROWS[:20]) + as_csv(ROWS[20:]),
     "commented_header.csv": "# " + CLEAN,
     "spaced.csv": as_csv(ROWS, quoting=1).replace('","', '", "'),
@@ -329,6 +330,8 @@ def test_bad_rows_of_a_frame_keep_their_places_too(fit, write, caplog):
     rows = [{"a": "x", "b": "oops"}, {"a": "z", "b": "2"}]
     expected = scanned(encoder, {"a": ["x", "z"], "b": [None, 2]})
     assert scanned(encoder, pl.DataFrame(rows)) == expected
+    views = pa.schema(dict.fromkeys("ab", pa.string_view()))
+    assert scanned(encoder, pa.Table.from_pylist(rows, views)) == expected
     assert samples_of([encoder.encode_rows(rows)]) == expected
     assert "unreadable: 1" in caplog.text
     with pytest.raises(DlrmError, match="not one value"):

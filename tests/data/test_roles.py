@@ -100,6 +100,11 @@ def test_keywords_that_nearly_match_stay_apart_with_a_note(fit, write, twin):
     assert store.notes == [f"genre holds both 'Drama' and {twin!r}, which are different ids"]
 
 
+def test_a_word_that_turns_numbers_into_ids_is_named(fit, write):
+    store = fit(write(log_of("income", [*range(30), *["unknown"] * 9])))
+    assert "income is read as ids, since it holds 'unknown'" in store.notes[0]
+
+
 def test_a_time_that_only_clicks_have_is_reported(fit, write):
     store = fit(write(log_of("attributed_time", ["", "2017-11-07 09:30:38"] * 30)))
     assert "attributed_time has a value only where the label is 1" in store.notes[0]
