@@ -27,6 +27,7 @@ NAMES = {
     "usual": "the per-table peers",
     "torchrec": "TorchRec",
     "pytorch": "DDP",
+    "pytorch-per-table": "per-table DDP",
 }
 
 Result = dict[str, dict[str, Any]]

@@ -81,7 +81,7 @@ def taped(function, world):
     return Replayer(function, world, Tape())
 
 
-def test_a_cpu_calls_the_function_itself():
+def test_the_reference_kernels_are_never_replayed():
     assert replayed(len, World(CPU), "reference") is len
 
 
