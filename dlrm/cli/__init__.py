@@ -1,5 +1,7 @@
 """The `dlrm` command: flags in, one call, output. Each command imports what it needs when run."""
 
+import atexit
+import gc
 import sys
 from collections.abc import Sequence
 
@@ -31,6 +33,10 @@ for command in (
 
 def main(arguments: Sequence[str] | None = None) -> None:
     show_notes()
+    # Importing torch makes many lasting objects. Searching them for garbage, as they arrive
+    # and again on exit, is a fifth of a short command's time.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
     try:
         app(arguments, prog_name="dlrm")
     except StoppedError as error:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
@@ -25,6 +26,8 @@ from dlrm.parallel.worker import choose_device
 
 Rows = Any
 """A path or glob, an Arrow table, a pandas or Polars frame, a dict of columns, or rows as dicts."""
+
+_BURST_BYTES = 1 << 25
 
 
 def default_batch_size(device: torch.device) -> int:
@@ -76,7 +79,7 @@ class Predictor:
     ) -> Iterator[Scored]:
         """The rows' logits block by block, in flat memory."""
         scan = Scan(self.encoder, rows, labelled=labelled, keep=keep, settings=self._reading)
-        for batch, kept in scan:
+        for batch, kept in _in_bursts(scan) if self.device.type == "cpu" else scan:
             yield self._score(batch, batch_size), batch, kept
         for note in scan.notes:
             tell(note)
@@ -91,6 +94,18 @@ class Predictor:
         if math.isnan(joined.numpy().max(initial=0)):
             raise DlrmError("the model gave NaN: its checkpoint is damaged, or its run diverged")
         return joined + self.encoder.logit_offset if self.encoder.logit_offset else joined
+
+
+def _in_bursts(scan: Scan) -> Iterator[tuple[Batch, pa.Table]]:
+    """Lets reading and scoring take turns at the cores: scoring's threads wait on each other."""
+    burst, size = [], 0
+    for batch, kept in scan:
+        burst.append((batch, kept))
+        size += batch.dense.nbytes + batch.ids.nbytes + kept.nbytes
+        if size >= _BURST_BYTES:
+            yield from burst
+            burst, size = [], 0
+    yield from burst
 
 
 def load(
