@@ -20,11 +20,11 @@ from dlrm.bench.samples import Samples
 from dlrm.bench.system import System, UnsupportedError
 from dlrm.config import Config
 from dlrm.errors import DlrmError
-from dlrm.kernels import kernels_for
+from dlrm.kernels import kernel_name, kernels_for
 from dlrm.memory import choose_placement
 from dlrm.memory.accounts import format_bytes
 from dlrm.memory.capacity import free_and_total
-from dlrm.model import DTYPES
+from dlrm.model import checked_dtype
 from dlrm.notes import log, show_notes
 from dlrm.parallel.feed import feed
 from dlrm.parallel.world import World
@@ -74,7 +74,9 @@ class Session:
         self.source = Samples(shape, world.device, config.seed, plan.uniform, plan.ragged)
         self.dtypes: dict[Mode, torch.dtype] = {
             "train": compute_dtype(config, world.device),
-            "predict": DTYPES[plan.predict_precision],
+            "predict": checked_dtype(
+                plan.predict_precision, kernel_name(config.kernels, world.device.type)
+            ),
         }
         self.meters: dict[System, MemoryMeter] = {}
         kernels_for(config.kernels, world.device.type)  # Loading them is not the model's memory.
@@ -161,7 +163,7 @@ class Session:
         entrants = []
         for system, meter in self.meters.items():
             try:
-                turns = {v: self._turn((system, v), mode, batches) for v in system.variants}
+                turns = {v: self._turn((system, v), mode, batches) for v in system.variants(mode)}
             except UnsupportedError as reason:
                 log.warning("%s is left out at batch %d: %s", system.name, len(batches[0]), reason)
                 continue

@@ -23,8 +23,10 @@ class Work(NamedTuple):
 
 class System(ABC):
     name: str
-    variants: tuple[str | None, ...] = (None,)
-    """Ways to run it. All are timed, and the fastest is reported."""
+
+    def variants(self, mode: Mode) -> tuple[str | None, ...]:
+        """Ways to run it. All are timed, and the fastest is reported."""
+        return (None,)
 
     @abstractmethod
     def work(self, mode: Mode, batch: Batch, variant: str | None = None) -> Work:

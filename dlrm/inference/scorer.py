@@ -1,6 +1,8 @@
 """Scores encoded batches on one device."""
 
 import threading
+from collections.abc import Callable
+from contextlib import nullcontext
 
 import torch
 from torch import Tensor, nn
@@ -23,26 +25,45 @@ class Scorer:
 
     def __init__(self, model: DLRM, precision: Precision = "fp32") -> None:
         self.model, self.device = model.eval(), model.tables.weight.device
-        kernels = kernel_name(model.config.kernels, self.device.type)
-        model.compute_dtype = checked_dtype(precision, kernels)
-        self._replayed = replayed(self._forward, World(self.device), kernels)
-        self._recording_in_use = threading.Lock()
+        self._kernels = kernel_name(model.config.kernels, self.device.type)
+        model.compute_dtype = checked_dtype(precision, self._kernels)
+        self._in_use = _graphs_in_use if self.device.type == "cuda" else threading.Lock()
+        self._start_afresh()
 
     def __call__(self, batch: Batch) -> Tensor:
         return self.logits(batch).sigmoid_()
 
     def logits(self, batch: Batch) -> Tensor:
+        on_gpu = self.device.type == "cuda"
         with torch.no_grad():
-            if self.device.type == "cuda":
-                with _graphs_in_use, torch.cuda.device(self.device):
-                    return self._replayed(batch).clone()
             # A CPU has room for several threads' work, so none of them waits for the recording.
-            if not self._recording_in_use.acquire(blocking=False):
+            if not self._in_use.acquire(blocking=on_gpu):
                 return self._forward(batch)
             try:
-                return self._replayed(batch).clone()
+                if self._makeup() != self._recorded_makeup:
+                    self._start_afresh()
+                with torch.cuda.device(self.device) if on_gpu else nullcontext():
+                    return self._replayed(batch).clone()
             finally:
-                self._recording_in_use.release()
+                self._in_use.release()
+
+    def _start_afresh(self) -> None:
+        self._layers = list(self.model.modules())
+        self._recorded_makeup = self._makeup()
+        hooked = any(layer._forward_hooks or layer._forward_pre_hooks for layer in self._layers)
+        self._replayed: Callable[[Batch], Tensor] = self._forward
+        if not (hooked or self.model.training or self.model.has_added_layers()):
+            self._replayed = replayed(self._forward, World(self.device), self._kernels)
+
+    def _makeup(self) -> list[object]:
+        """All that a recording takes for granted. The model is its owner's to change."""
+        facts: list[object] = [self.model.training]
+        for layer in self._layers:
+            facts += layer._modules.values()
+            facts.append(len(layer._forward_hooks) + len(layer._forward_pre_hooks))
+            for tensors in layer._parameters, layer._buffers:
+                facts += [tensor.data_ptr() for tensor in tensors.values() if tensor is not None]
+        return facts
 
     def _forward(self, batch: Batch) -> Tensor:
         return self.model.forward(batch.dense, batch.ids, batch.offsets)

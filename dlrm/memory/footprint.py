@@ -7,8 +7,9 @@ from typing import Literal
 
 from dlrm.batch import InputShape, TableShape
 from dlrm.config import Config
+from dlrm.kernels import kernel_name
 from dlrm.memory.accounts import Layer, Usage
-from dlrm.model import DLRM, DTYPES, Linear
+from dlrm.model import DLRM, DTYPES, Linear, checked_dtype
 from dlrm.optim import state_shapes
 
 Mode = Literal["training", "inference"]
@@ -47,7 +48,9 @@ class Footprint:
     @property
     def compute_size(self) -> int:
         precision = self.config.training.precision
-        return 2 if precision == "bf16" or (precision, self.device) == ("auto", "cuda") else FP32
+        if precision == "auto":
+            precision = "bf16" if self.device == "cuda" else "fp32"
+        return checked_dtype(precision, kernel_name(self.config.kernels, self.device)).itemsize
 
     def layers(self, batch_size: int) -> list[Layer]:
         tables = [self.table(table, batch_size) for table in self.shape.tables]

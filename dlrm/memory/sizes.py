@@ -5,13 +5,17 @@ from pathlib import Path
 
 from dlrm.batch import InputShape, TableShape
 from dlrm.config import Config, sized_for
+from dlrm.config.data import ROLES
 from dlrm.errors import DlrmError
 
 
 def find_sizes(config: Config) -> tuple[InputShape, Config]:
     """The sizes of the config's data, or else those it states, and the config sized to suit."""
     if not config.data.train and config.training.init_from is None:
-        return stated_shape(config), config
+        shape = stated_shape(config)
+        if idle := config.data.changed("label", "valid", *ROLES):
+            raise DlrmError(f"data.{idle[0]} has no effect without --train")
+        return shape, config
     # Reading data needs Arrow, which stated sizes can do without.
     from dlrm.checkpoint.run_folder import RunFolder
     from dlrm.data import prepare

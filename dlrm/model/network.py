@@ -93,6 +93,10 @@ class DLRM(nn.Module):
         """Every block and layer, under a name like `tables`, `bottom` or `top/fc2`."""
         return {name.replace(".", "/"): layer for name, layer in self.named_modules() if name}
 
+    def has_added_layers(self) -> bool:
+        """Whether it holds modules from elsewhere, which may do what a replay cannot repeat."""
+        return not all(type(layer).__module__.startswith("dlrm.") for layer in self.modules())
+
     def dense_parameters(self) -> dict[str, nn.Parameter]:
         """All parameters but the tables, under names like `top/fc2/weight`."""
         return {

@@ -3,6 +3,7 @@
 import functools
 import gc
 import logging
+import math
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -25,6 +26,8 @@ MOST_SHAPES = 16
 _LEAST_IDS = 1024
 _SMALL_SAMPLES, _SMALL_IDS = 512, 1 << 17
 """The largest batch that a CPU replays. A larger one gains little, and would keep much memory."""
+_MOST_CPU_SAMPLES = 2048
+"""Over all recordings of one function, each of which keeps its own activations."""
 
 
 def replayed(
@@ -42,7 +45,7 @@ def replayed(
         return function
     from dlrm.kernels.cpu.recording import CpuRecorder
 
-    replayer = Replayer(function, world, CpuRecorder())
+    replayer = Replayer(function, world, CpuRecorder(), _MOST_CPU_SAMPLES)
 
     def call(batch: Batch) -> T:
         small = len(batch) <= _SMALL_SAMPLES and batch.ids.numel() <= _SMALL_IDS
@@ -122,22 +125,32 @@ class _Capture(NamedTuple, Generic[T]):
 class Replayer(Generic[T]):
     """Each call has the effect of exactly one call of `function`."""
 
-    def __init__(self, function: Callable[[Batch], T], world: World, recorder: Recorder) -> None:
+    def __init__(
+        self,
+        function: Callable[[Batch], T],
+        world: World,
+        recorder: Recorder,
+        most_samples: float = math.inf,
+    ) -> None:
         self._function, self._world, self._recorder = function, world, recorder
+        self._samples_left = most_samples
         self._calls: Counter[Shapes] = Counter()
         self.captures: dict[Shapes, _Capture[T]] = {}
 
     def __call__(self, batch: Batch) -> T:
         shapes = _padded_shapes(batch)
         if shapes not in self.captures:
+            if len(self.captures) == MOST_SHAPES or len(batch) > self._samples_left:
+                return self._function(batch)
             self._calls[shapes] += 1
             inputs = _buffers(shapes, self._world.device)
-            if self._calls[shapes] <= WARM_UP_CALLS or len(self.captures) == MOST_SHAPES:
+            if self._calls[shapes] <= WARM_UP_CALLS:
                 # Padded like the capture, so that it compiles the very kernels that will be needed.
                 _fill(inputs, batch)
                 with self._recorder.aside():
                     return self._function(inputs)
             self.captures[shapes] = self._capture(inputs)
+            self._samples_left -= len(batch)
             if len(self.captures) == MOST_SHAPES:
                 logging.getLogger("dlrm").info(
                     "%d batch shapes are replayed; any others will run eagerly", MOST_SHAPES

@@ -72,8 +72,8 @@ class Replica:
                 self._accumulated.append(parameter.grad)
 
     def replayed(self, function: Callable[[Batch], T]) -> Callable[[Batch], T]:
-        """`function`, replayed from a capture where the exchange allows that."""
-        if not self.exchange.capturable:
+        """`function`, replayed from a capture where the exchange and the layers allow that."""
+        if not self.exchange.capturable or self.model.has_added_layers():
             return function
         return replayed(function, self.world, self.model.config.kernels)
 

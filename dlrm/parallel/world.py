@@ -39,7 +39,7 @@ class World:
         self.bytes_sent = 0
         """The payload handed to gradient and row collectives so far."""
         self.outside_graph: Callable[[Action], object] = lambda action: action()
-        """Runs what a CUDA graph cannot hold. A capture replaces it, to cut the graph there."""
+        """Runs what a recorded step cannot hold. A capture replaces it, to cut the record there."""
         self._host_group = host_group
         self._pending: list[Action] = []
 

@@ -1,3 +1,4 @@
+import multiprocessing
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 
@@ -71,3 +72,32 @@ def test_probabilities_are_corrected_for_down_sampling(tmp_path):
     run = train(clicks(8000), tmp_path, {"data.negative_rate": 0.3})
     assert dlrm.load(run).evaluate(clicks(8000, 1))["calibration"] == pytest.approx(1, abs=0.1)
     assert logged(run, "valid")[-1]["calibration"] == pytest.approx(1, abs=0.15)
+
+
+def test_changes_to_the_model_reach_scores_that_were_being_replayed(trained):
+    predictor, rows = dlrm.load(trained), clicks(4).to_pylist()
+    network, calls = predictor.model, []
+    before = [predictor.predict(rows) for _ in range(5)][-1]
+    network.share_memory()
+    for _ in range(5):
+        np.testing.assert_array_equal(predictor.predict(rows), before)
+    network.load_state_dict({key: 0 * v for key, v in network.state_dict().items()}, assign=True)
+    assert all((predictor.predict(rows) == 0.5).all() for _ in range(5))
+    network.top.register_forward_hook(lambda *_: calls.append(None))
+    assert len([predictor.predict(rows) for _ in range(5)]) == len(calls)
+    network.bfloat16()
+    with pytest.raises(TypeError, match="fp32 only"):
+        predictor.predict(rows)
+
+
+def test_a_forked_server_scores_too(model, log):
+    expected = model.predict(log)
+    with multiprocessing.get_context("fork").Pool(1, _FORKED.append, [model]) as pool:
+        np.testing.assert_array_equal(pool.apply_async(score_forked, [log]).get(60), expected)
+
+
+_FORKED = []
+
+
+def score_forked(log):
+    return _FORKED[0].predict(log)

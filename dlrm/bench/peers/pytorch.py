@@ -1,5 +1,6 @@
 """Stock PyTorch with sparse gradients, under DistributedDataParallel on several devices."""
 
+import warnings
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -41,13 +42,14 @@ class PyTorch(Trainer):
             for weight in self.weights
             if optimizer != "sgd"
         ]
-        self.networks: dict[str | None, Callable[..., Tensor]] = {None: self.network}
+        self.networks: dict[str, Callable[..., Tensor]] = {"eager": self.network}
         if world.device.type == "cuda":
             # Only the network is compiled, since the compiler takes no sparse gradients.
             torch._dynamo.config.recompile_limit = 256
             compiled = torch.compile(self.network, mode="reduce-overhead", dynamic=False)
-            self.networks = {"eager": self.network, "compiled": compiled}
-        self.variants = tuple(self.networks)
+            self.networks["compiled"] = compiled
+        else:
+            self.networks["traced"] = _Traced(self.network)
         # NCCL has no sparse all-reduce, so on GPUs DDP gets the network alone.
         self.gathers = world.size > 1 and dist.get_backend() == "nccl"
         if world.size > 1:
@@ -55,6 +57,9 @@ class PyTorch(Trainer):
             self.parallel = DistributedDataParallel(
                 held, init_sync=False, gradient_as_bucket_view=True
             )
+
+    def variants(self, mode: Mode) -> tuple[str | None, ...]:
+        return tuple(name for name in self.networks if (name, mode) != ("traced", "train"))
 
     def split(self, matrix: Tensor) -> list[Tensor]:
         return [matrix]
@@ -81,7 +86,7 @@ class PyTorch(Trainer):
 
     def work(self, mode: Mode, batch: Batch, variant: str | None = None) -> Work:
         encoded, lookup = self.encode(own_share(batch, self.world))
-        network = self.networks[variant or self.variants[0]]
+        network = self.networks[variant or "eager"]
 
         def logits(batch: Batch) -> Tensor:
             if mode == "train" and self.world.size > 1:
@@ -128,6 +133,22 @@ class PyTorchPerTable(PyTorch):
             return torch.stack(list(map(self.pool, *parts)), 1)
 
         return replace(encoded, offsets=functional.pad(lengths.cumsum(1), (1, 0))), lookup
+
+
+class _Traced:
+    """The network for scoring, traced and frozen once for each batch size."""
+
+    def __init__(self, network: nn.Module) -> None:
+        self._network = network
+        self._frozen: dict[int, Callable[..., Tensor]] = {}
+
+    def __call__(self, dense: Tensor, bags: Tensor) -> Tensor:
+        if len(dense) not in self._frozen:
+            with warnings.catch_warnings(action="ignore"):  # That the batch size is baked in.
+                traced = torch.jit.trace(self._network, (dense, bags))
+                self._frozen[len(dense)] = torch.jit.freeze(traced)
+        with torch.inference_mode():
+            return self._frozen[len(dense)](dense, bags)
 
 
 class _Caller(nn.Module):

@@ -8,6 +8,7 @@ import ctypes
 import functools
 import hashlib
 import logging
+import os
 import struct
 import threading
 from collections.abc import Callable
@@ -54,6 +55,8 @@ if not hasattr(_openmp, "GOMP_parallel"):
 _run_on_team = ctypes.CFUNCTYPE(
     None, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_uint, ctypes.c_uint
 )(("GOMP_parallel", _openmp))
+# OpenMP's threads do not survive a fork, and a child that asked for them would wait for ever.
+os.register_at_fork(after_in_child=lambda: torch.set_num_threads(1))
 
 
 def _from_openmp(name: str, result: types.Type) -> Callable[[], int]:

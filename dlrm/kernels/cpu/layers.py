@@ -1,5 +1,6 @@
 """Fully connected layers, forward and backward."""
 
+import torch
 from torch import Tensor
 
 from dlrm.kernels.cpu import product
@@ -38,6 +39,8 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None, relu: bool) -> Tensor
     (samples, inputs), outputs = x.shape, weight.shape[0]
     if weight.shape[1] != inputs:
         raise ValueError(f"a layer of {weight.shape[1]} inputs was given {inputs}")
+    if not x.dtype == weight.dtype == torch.float32:
+        raise TypeError("the numba kernels compute in fp32 only")
     x, y = x.contiguous(), empty(samples, outputs)
     if samples <= _FEW or outputs <= _FEW:
         work = samples * inputs * outputs // 8
