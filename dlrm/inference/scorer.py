@@ -48,22 +48,25 @@ class Scorer:
                 self._in_use.release()
 
     def _start_afresh(self) -> None:
-        self._layers = list(self.model.modules())
+        layers = list(self.model.modules())
+        self._children = [layer._modules for layer in layers if layer._modules]
+        self._tensors = [d for layer in layers for d in (layer._parameters, layer._buffers) if d]
+        self._hooks = [
+            d for layer in layers for d in (layer._forward_hooks, layer._forward_pre_hooks)
+        ]
         self._recorded_makeup = self._makeup()
-        hooked = any(layer._forward_hooks or layer._forward_pre_hooks for layer in self._layers)
         self._replayed: Callable[[Batch], Tensor] = self._forward
-        if not (hooked or self.model.training or self.model.has_added_layers()):
+        if not (any(self._hooks) or self.model.training or self.model.has_added_layers()):
             self._replayed = replayed(self._forward, World(self.device), self._kernels)
 
-    def _makeup(self) -> list[object]:
+    def _makeup(self) -> tuple[object, ...]:
         """All that a recording takes for granted. The model is its owner's to change."""
-        facts: list[object] = [self.model.training]
-        for layer in self._layers:
-            facts += layer._modules.values()
-            facts.append(len(layer._forward_hooks) + len(layer._forward_pre_hooks))
-            for tensors in layer._parameters, layer._buffers:
-                facts += [tensor.data_ptr() for tensor in tensors.values() if tensor is not None]
-        return facts
+        return (
+            self.model.training,
+            any(self._hooks),
+            [child for children in self._children for child in children.values()],
+            [t.data_ptr() for tensors in self._tensors for t in tensors.values() if t is not None],
+        )
 
     def _forward(self, batch: Batch) -> Tensor:
         return self.model.forward(batch.dense, batch.ids, batch.offsets)
