@@ -1,7 +1,7 @@
 """Encoded samples, and the shapes that a model is built from."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from torch import Tensor
@@ -65,3 +65,11 @@ class Batch:
             None if self.labels is None else self.labels[start:stop],
             None if self.weights is None else self.weights[start:stop],
         )
+
+    def trimmed(self) -> "Batch":
+        """The batch without the ids that its bags do not use. On a GPU, this waits for it."""
+        if self.offsets is None:
+            return self
+        first, stop = int(self.offsets[0]), int(self.offsets[-1])
+        offsets = self.offsets - first if first else self.offsets
+        return replace(self, ids=self.ids[first:stop], offsets=offsets)

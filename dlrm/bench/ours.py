@@ -87,8 +87,4 @@ class Ours(System):
 
 def own_share(batch: Batch, world: World) -> Batch:
     """This device's samples, with none of the others' ids."""
-    mine = batch[world.share(len(batch))]
-    if mine.offsets is None:
-        return mine
-    first, stop = mine.offsets[[0, -1]].tolist()
-    return Batch(mine.dense, mine.ids[first:stop], mine.offsets - first, mine.labels)
+    return batch[world.share(len(batch))].trimmed()

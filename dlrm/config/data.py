@@ -115,14 +115,6 @@ class DataConfig(Section):
             raise ValueError("min_count and max_ids have no effect beside data.hash_rows")
         return self
 
-    def changed(self, *keys: str) -> list[str]:
-        """Those of `keys` that are not at their defaults."""
-        return [key for key in keys if getattr(self, key) != DataConfig.model_fields[key].default]
-
-    def cuts_vocabularies(self) -> bool:
-        """Whether a cut was asked for. Hashing makes none, which is what `min_count: 1` says."""
-        return self.max_ids is not None or (self.min_count > 1 and bool(self.changed("min_count")))
-
     def features(self) -> list[str]:
         """The columns that are named as the model's inputs."""
         return [name for role in FEATURE_ROLES for name in getattr(self, role)]

@@ -3,7 +3,6 @@
 import functools
 from collections import deque
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -40,17 +39,8 @@ def _fed(batches: Iterable[Batch], device: torch.device) -> Iterator[Batch]:
 def _send(batch: Batch, device: torch.device) -> tuple[Batch, torch.cuda.Event]:
     stream = _copying_stream(device)
     with torch.cuda.stream(stream):
-        sent = _trimmed(batch).map(lambda tensor: _pinned(tensor).to(device, non_blocking=True))
+        sent = batch.trimmed().map(lambda tensor: _pinned(tensor).to(device, non_blocking=True))
     return sent, stream.record_event()
-
-
-def _trimmed(batch: Batch) -> Batch:
-    """The batch without the ids that its bags do not use: a ragged slice keeps them all."""
-    if batch.offsets is None:
-        return batch
-    first, stop = int(batch.offsets[0]), int(batch.offsets[-1])
-    offsets = batch.offsets - first if first else batch.offsets
-    return replace(batch, ids=batch.ids[first:stop], offsets=offsets)
 
 
 def _pinned(tensor: Tensor) -> Tensor:

@@ -43,10 +43,8 @@ class ShardedExchange:
 
     def lookup(self, batch: Batch, share: slice, dtype: torch.dtype, training: bool) -> Tensor:
         """The summed bags of this device's share of a global batch."""
-        mine = batch[share]
+        mine = batch[share].trimmed()
         ids, offsets = mine.ids, mine.offsets
-        if offsets is not None:
-            ids, offsets = ids[int(offsets[0]) : int(offsets[-1])], offsets - offsets[0]
         slots, wanted = self._assign_slots(self.kernels.locate(ids, offsets, self.tables.starts))
         working = self._fetch(wanted)
         if training:

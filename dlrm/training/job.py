@@ -23,6 +23,7 @@ from dlrm.training.step import Step
 from dlrm.training.stopping import (
     how_to_continue,
     is_finished,
+    last_step,
     limit_was_raised,
     ran_out_of_patience,
 )
@@ -71,7 +72,7 @@ def run_job(world: World, settings: dict[str, Any]) -> dict[str, Any]:
         if saved is not None:
             log.info("resuming from step %d", progress.step)
         Loop(step, store, run, progress).train()
-    if ran_out_of_patience(config, progress):
+    if progress.step < last_step(config, len(store.train)):
         log.info("stopped early: %d validations brought no gain", progress.stale_validations)
     return progress.model_dump()
 

@@ -47,7 +47,9 @@ class Loop:
         self._unlogged_samples = 0
         self._saved_at = time.monotonic()
         self._signal = 0
+        """The signal that this rank got."""
         self._stop_signal = 0
+        """The signal that all ranks have agreed to stop for."""
         self._score = step.replica.replayed(step.replica.score)
         self._reporter: Reporter | None = None
 
@@ -116,9 +118,8 @@ class Loop:
 
     def _validation_is_due(self) -> bool:
         step = self.progress.step
-        return (
-            self._on_schedule() or step >= self.last_step
-        ) and step != self.progress.validated_step
+        is_wanted = self._on_schedule() or step >= self.last_step
+        return is_wanted and step != self.progress.validated_step
 
     def _on_schedule(self) -> bool:
         return is_validation_step(self.config, len(self.store.train), self.progress.step)
