@@ -115,6 +115,10 @@ class DataConfig(Section):
             raise ValueError("min_count and max_ids have no effect beside data.hash_rows")
         return self
 
+    def cuts_vocabularies(self) -> bool:
+        """Whether a cut was asked for. Hashing makes none, which is what `min_count: 1` says."""
+        return self.max_ids is not None or (self.min_count > 1 and bool(self.changed("min_count")))
+
     def features(self) -> list[str]:
         """The columns that are named as the model's inputs."""
         return [name for role in FEATURE_ROLES for name in getattr(self, role)]
