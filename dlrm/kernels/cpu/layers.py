@@ -40,7 +40,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None, relu: bool) -> Tensor
     if weight.shape[1] != inputs:
         raise ValueError(f"a layer of {weight.shape[1]} inputs was given {inputs}")
     if not x.dtype == weight.dtype == torch.float32:
-        raise TypeError("the numba kernels compute in fp32 only")
+        raise TypeError(f"the numba kernels take fp32 only, not {x.dtype} by {weight.dtype}")
     x, y = x.contiguous(), empty(samples, outputs)
     if samples <= _FEW or outputs <= _FEW:
         work = samples * inputs * outputs // 8
