@@ -153,6 +153,6 @@ def _peers(text: str | None) -> tuple[Any, ...]:
 def _check_plot(path: Path) -> None:
     """Before the timing, which would be lost to a plot that cannot be written."""
     if importlib.util.find_spec("matplotlib") is None:
-        raise DlrmError("--plot needs matplotlib: pip install 'dlrm-trainer[plot]'")
+        raise DlrmError("--plot needs matplotlib: pip install matplotlib")
     if path.suffix.lower() not in (".png", ".svg", ".pdf") or not path.parent.is_dir():
         raise DlrmError(f"--plot takes a .png, .svg or .pdf in a folder that exists, not {path}")
