@@ -22,10 +22,10 @@ import typer
 
 import dlrm
 from dlrm.checkpoint import Progress, RunFolder
-from dlrm.checkpoint.durable import sync
 from dlrm.checkpoint.snapshot import write_checkpoint
 from dlrm.config import load_config
 from dlrm.data import Scan, generate
+from dlrm.durable import sync
 from dlrm.model import DLRM
 from dlrm.parallel.launch import launch
 from dlrm.parallel.replica import Replica

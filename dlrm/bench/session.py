@@ -2,6 +2,7 @@
 
 import gc
 import logging
+import math
 import pkgutil
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
@@ -26,6 +27,7 @@ from dlrm.memory.accounts import format_bytes
 from dlrm.memory.capacity import free_and_total
 from dlrm.model import checked_dtype
 from dlrm.notes import log, show_notes
+from dlrm.optim import state_shapes
 from dlrm.parallel.feed import feed
 from dlrm.parallel.world import World
 from dlrm.training.precision import compute_dtype
@@ -121,9 +123,9 @@ class Session:
             peer = pkgutil.resolve_name(_PEERS[name])
         except (ImportError, OSError) as error:
             raise UnsupportedError(f"{error} (`make bench` installs it)") from error
-        width = self.config.model.dim
-        width += {"sgd": 0, "rowwise_adagrad": 1, "adagrad": width}[self.config.optimizer.name]
-        needed = sum(table.rows for table in self.shape.tables) * width * 4
+        tables = sum(table.rows for table in self.shape.tables), self.config.model.dim
+        states = state_shapes(self.config.optimizer.name, (), tables)
+        needed = 4 * (math.prod(tables) + (math.prod(states[1]) if states else 0))
         needed = {"floor": 0, "torchrec": needed // self.world.size}.get(name, needed)
         free = min(self.world.gather(free_and_total(self.world.device, self.world.local_size)[0]))
         if needed > 0.8 * free:

@@ -6,10 +6,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from dlrm.checkpoint.durable import PARTIAL_SUFFIX, discard, remove, write_text
 from dlrm.checkpoint.snapshot import FORMAT, MANIFEST, Checkpoint, DamagedError, check_format
 from dlrm.config import Config, dump_config
-from dlrm.data import Encoder
+from dlrm.durable import PARTIAL_SUFFIX, discard, remove, write_text
 from dlrm.errors import DlrmError
 from dlrm.notes import log
 
@@ -21,12 +20,6 @@ class RunFolder:
         self.path = Path(path)
         self.store = self.path / "store"
         self.checkpoints = self.path / "checkpoints"
-
-    def config(self) -> Config:
-        return self.best().config()
-
-    def encoder(self) -> Encoder:
-        return self.best().encoder()
 
     def best(self) -> Checkpoint:
         """The checkpoint that validated best, or else the newest. A checkpoint gives itself."""

@@ -9,10 +9,10 @@ from pathlib import Path
 import torch
 from pydantic import BaseModel
 
-from dlrm.checkpoint.durable import staged, write_text
 from dlrm.checkpoint.tensor_file import TensorFile, Value, blocks, header, raw
 from dlrm.config import Config, dump_config, load_config
 from dlrm.data import Encoder
+from dlrm.durable import staged, write_text
 from dlrm.errors import DlrmError
 
 FORMAT = 1

@@ -129,10 +129,11 @@ def _job(
         return find_sizes(options.build_config(source, assignments, **flags))
     from dlrm.checkpoint.run_folder import RunFolder
 
-    run = RunFolder(source)
-    config = options.build_config(run.config(), assignments, **flags)
-    if (config.data, config.inputs) == (run.config().data, run.config().inputs):
-        return run.encoder().shape, config
+    checkpoint = RunFolder(source).best()
+    saved = checkpoint.config()
+    config = options.build_config(saved, assignments, **flags)
+    if (config.data, config.inputs) == (saved.data, saved.inputs):
+        return checkpoint.encoder().shape, config
     return find_sizes(config)
 
 

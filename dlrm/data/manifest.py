@@ -1,24 +1,19 @@
 """The versioned JSON files that describe an encoder or a store. Each is written last."""
 
 import json
-import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from dlrm.durable import write_text
 from dlrm.errors import DlrmError
 
 FORMAT_VERSION = 1
 
 
 def write_manifest(path: Path, content: Mapping[str, Any]) -> None:
-    partial = path.with_suffix(".partial")
-    with partial.open("w", encoding="utf-8") as file:
-        json.dump({"format_version": FORMAT_VERSION, **content}, file, ensure_ascii=False)
-        file.flush()
-        os.fsync(file.fileno())
-    partial.replace(path)
+    write_text(path, json.dumps({"format_version": FORMAT_VERSION, **content}, ensure_ascii=False))
 
 
 def read_manifest(path: Path) -> dict[str, Any]:

@@ -14,9 +14,9 @@ from torch import Tensor, nn
 
 from dlrm.batch import Batch
 from dlrm.checkpoint import RunFolder
-from dlrm.checkpoint.durable import staged
 from dlrm.config import load_config
 from dlrm.data import Encoder
+from dlrm.durable import staged
 from dlrm.errors import DlrmError
 from dlrm.inference.weights import load_model
 from dlrm.model import DLRM

@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 import pyarrow.csv
 import pyarrow.parquet as pq
 
-from dlrm.checkpoint.durable import staged
+from dlrm.durable import staged
 from dlrm.errors import DlrmError
 
 Write = Callable[[pa.Table], None]

@@ -20,7 +20,8 @@ def find_sizes(config: Config) -> tuple[InputShape, Config]:
     from dlrm.checkpoint.run_folder import RunFolder
     from dlrm.data import prepare
 
-    base = RunFolder(config.training.init_from).encoder() if config.training.init_from else None
+    init_from = config.training.init_from
+    base = RunFolder(init_from).best().encoder() if init_from else None
     if base is not None and not config.data.train:
         return base.shape, config
     with tempfile.TemporaryDirectory(prefix="dlrm-") as folder:

@@ -8,8 +8,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from dlrm.checkpoint import RunFolder
-from dlrm.checkpoint.durable import staged
 from dlrm.data import to_table
+from dlrm.durable import staged
 from dlrm.errors import DlrmError
 from dlrm.parallel.launch import under_torchrun
 

@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from dlrm.checkpoint import Checkpoint, Progress, RunFolder
-from dlrm.checkpoint.durable import discard, remove
 from dlrm.config import Config, load_config, sized_for
 from dlrm.data import Encoder, Store, is_current, prepare
+from dlrm.durable import discard, remove
 from dlrm.errors import DlrmError
 from dlrm.kernels import kernel_name
 from dlrm.memory import choose_placement

@@ -12,8 +12,8 @@ from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 
 from dlrm.checkpoint import Progress
-from dlrm.checkpoint.durable import write_text
 from dlrm.config import Config, dump_config
+from dlrm.durable import write_text
 from dlrm.metrics import Curves, Metrics, Tally
 from dlrm.notes import log
 
