@@ -1,10 +1,14 @@
-"""Writes that are either whole or absent after a crash."""
+"""Writes that are either whole or absent after a crash, and locks that keep writers apart."""
 
 import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from dlrm.errors import DlrmError
 
 PARTIAL_SUFFIX = ".partial"
 
@@ -51,3 +55,17 @@ def staged(path: Path) -> Iterator[Path]:
 def write_text(path: Path, text: str) -> None:
     with staged(path) as partial:
         partial.write_text(text, encoding="utf-8")
+
+
+@contextmanager
+def locked(path: Path, busy: str) -> Iterator[None]:
+    """Holds the lock file `path`, or raises the message `busy` at once if another job does."""
+    lock = FileLock(path, timeout=0)
+    try:
+        lock.acquire()
+    except Timeout:
+        raise DlrmError(busy) from None
+    try:
+        yield
+    finally:
+        lock.release()

@@ -1,15 +1,15 @@
 """The folder that a run lives in: who may write it, and which checkpoints it keeps."""
 
-import fcntl
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from dlrm.checkpoint.snapshot import FORMAT, MANIFEST, Checkpoint, DamagedError, check_format
+from dlrm.checkpoint.snapshot import MANIFEST, Checkpoint, DamagedError
 from dlrm.config import Config, dump_config
-from dlrm.durable import PARTIAL_SUFFIX, discard, remove, write_text
+from dlrm.durable import PARTIAL_SUFFIX, discard, locked, remove, write_text
 from dlrm.errors import DlrmError
+from dlrm.formats import FORMAT, check_format
 from dlrm.notes import log
 
 _MARKER, _LOCK = "run.json", ".run.lock"
@@ -68,11 +68,7 @@ class RunFolder:
         if self.path.exists() and not self._is_empty():
             self._check_is_run(", and is not empty: choose another --out")
         self.path.mkdir(parents=True, exist_ok=True)
-        with (self.path / _LOCK).open("a") as lock:
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise DlrmError(f"another job is running in {self.path}") from None
+        with locked(self.path / _LOCK, f"another job is running in {self.path}"):
             if not (self.path / _MARKER).exists():
                 write_text(self.path / _MARKER, json.dumps({"format": FORMAT}) + "\n")
             yield

@@ -14,8 +14,8 @@ from dlrm.config import Config, dump_config, load_config
 from dlrm.data import Encoder
 from dlrm.durable import staged, write_text
 from dlrm.errors import DlrmError
+from dlrm.formats import FORMAT, check_format
 
-FORMAT = 1
 MANIFEST = "checkpoint.json"
 _OPTIMIZER = "optimizer.safetensors"
 _QUICKLY_VERIFIED_BYTES = 1 << 27
@@ -56,14 +56,6 @@ class _Manifest(BaseModel):
 
     def checksum(self) -> int:
         return zlib.crc32(json.dumps(self.model_dump(exclude={"crc"}), sort_keys=True).encode())
-
-
-def check_format(version: int, path: Path) -> None:
-    if version > FORMAT:
-        raise DlrmError(
-            f"{path} has format {version}, from a newer dlrm; this one reads up to {FORMAT}: "
-            "upgrade dlrm-trainer"
-        )
 
 
 class Checkpoint:

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import dlrm
-from dlrm.checkpoint.snapshot import FORMAT
+from dlrm.formats import FORMAT
 
 HERE = Path(__file__).parent
 
