@@ -18,9 +18,9 @@ from typing import Annotated, Any
 
 import torch
 import typer
-from benchmark import ROOT, Case, gpu_cases, run_together
+from benchmark import ROOT, Case, gpu_cases, run_together, speedup
 
-from dlrm.bench.samples import Samples
+from dlrm.bench.synthetic import SyntheticBatches
 from dlrm.config import load_config
 from dlrm.memory.sizes import stated_shape
 from dlrm.model import DLRM
@@ -60,8 +60,7 @@ class Checks:
         rows = self._bench(*arguments[1:])
         for case in cases:
             result = {row["system"]: row for row in rows if row["batch_size"] == case.batch}
-            verdicts = [target.judge(result, {}) for target in case.targets]
-            yield case.name, "; ".join([f"{result['dlrm']['ms_per_step']:.3f} ms", *verdicts])
+            yield case.name, f"{result['dlrm']['ms_per_step']:.3f} ms, speed-up {speedup(result)}"
 
     def store(self) -> Lines:
         # The same step as `mlperf`, without 17 GB of checkpoint.
@@ -134,7 +133,10 @@ def project(one_gpu_ms: float) -> None:
     """Counts the bytes that a step of `mlperf` all-reduces, and models its time from them."""
     config = load_config(ROOT / "configs/bench/mlperf.yaml")
     shape = stated_shape(config)
-    model, samples = DLRM.unallocated(shape, config), Samples(shape, torch.device("cpu"), seed=0)
+    model, samples = (
+        DLRM.unallocated(shape, config),
+        SyntheticBatches(shape, torch.device("cpu"), seed=0),
+    )
     dense_bytes = sum(parameter.nbytes for parameter in model.dense_parameters().values())
     print("| GPUs | Global batch | Rows touched | MB all-reduced | ms | M samples/s |")
     print("|---" * 6 + "|")

@@ -17,7 +17,7 @@ from dlrm.bench.meters import MemoryMeter, StepTime, TimedWorld
 from dlrm.bench.ours import Ours
 from dlrm.bench.plan import Mode, Plan
 from dlrm.bench.results import Row
-from dlrm.bench.samples import Samples
+from dlrm.bench.synthetic import SyntheticBatches
 from dlrm.bench.system import System, UnsupportedError
 from dlrm.config import Config
 from dlrm.errors import DlrmError
@@ -73,7 +73,7 @@ class Session:
         if plan.from_host and world.device.type != "cuda":
             raise DlrmError("--from-host needs a GPU: on a CPU, batches are on the host already")
         self.shape, self.config, self.plan, self.world = shape, config, plan, TimedWorld(world)
-        self.source = Samples(shape, world.device, config.seed, plan.uniform, plan.ragged)
+        self.source = SyntheticBatches(shape, world.device, config.seed, plan.uniform, plan.ragged)
         self.dtypes: dict[Mode, torch.dtype] = {
             "train": compute_dtype(config, world.device),
             "predict": checked_dtype(

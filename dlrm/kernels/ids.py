@@ -9,10 +9,12 @@ import math
 import numpy as np
 from numba import njit, uint64
 
+from dlrm.kernels.jit import cached
+
 MISSING_KEY, INEXACT_KEY = 0, 1
 MISSING_ROW, UNKNOWN_ROW = 0, 1
 
-_kernel = njit(cache=True, nogil=True, error_model="numpy")
+_kernel = cached(njit, nogil=True, error_model="numpy")
 _inline = njit(forceinline=True, _nrt=False)  # Counting references would cost more than the work.
 _SPACE, _PLUS, _MINUS, _DOT, _ZERO, _NINE, _E = b" +-.09e"
 _TRUE, _FALSE = tuple(b"true"), tuple(b"false")

@@ -8,7 +8,7 @@ from dlrm.batch import InputShape, TableShape
 from dlrm.bench.ours import Ours
 from dlrm.bench.peers.pytorch import PyTorch, PyTorchPerTable, averaged
 from dlrm.bench.plan import Plan
-from dlrm.bench.samples import Samples
+from dlrm.bench.synthetic import SyntheticBatches
 from dlrm.config import load_config
 
 HAS_TORCHREC = importlib.util.find_spec("torchrec") is not None
@@ -52,7 +52,7 @@ def compare(world, overrides):
     peers = [
         kind(ours.replica, dict.fromkeys(["train", "predict"], torch.float32)) for kind in kinds
     ]
-    samples = Samples(shape, world.device, seed=1, ragged=ids > 1)
+    samples = SyntheticBatches(shape, world.device, seed=1, ragged=ids > 1)
     unseen = samples.draw(33)
 
     def run(system, mode, batch):

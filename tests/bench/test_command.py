@@ -110,13 +110,10 @@ def test_a_mistake_is_refused_with_its_cause(flags, message):
         bench(*flags)
 
 
-def test_the_script_judges_a_result_against_its_targets():
+def test_the_script_compares_with_the_fastest_peer():
     script = runpy.run_path("scripts/benchmark.py")
-    cases = {case.name: case for case in script["cpu_cases"]()}
     times = {"dlrm": 2, "pytorch": 3, "pytorch-per-table": 8, "floor": 2.5}
     result = {name: {"ms_per_step": ms, "zero_activations": 0.5} for name, ms in times.items()}
-    assert script["line"](cases["train kaggle, 128"], result, {}) == (
-        "| train kaggle, 128 | 2 | 3 | 8 |  | 2.5 | 1.50x | 0.80x | 50% | "
-        "at least 2x the fastest peer: 1.5, **missed**; at least 2x the per-table peers: 4, met |"
+    assert script["markdown_row"](next(script["cpu_cases"]()), result) == (
+        "| train kaggle, 128 | 2 | 3 | 8 |  | 2.5 | 1.50x | 50% |"
     )
-    assert "not timed" in script["line"](cases["train kaggle Adagrad, 2048"], result, {})

@@ -6,7 +6,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from dlrm.batch import InputShape, TableShape
 from dlrm.bench.peers.floor import Floor
-from dlrm.bench.samples import Samples
+from dlrm.bench.synthetic import SyntheticBatches
 from dlrm.config import load_config
 from dlrm.model import DLRM
 from dlrm.parallel.launch import launch
@@ -41,7 +41,7 @@ def test_the_floor_multiplies_exactly_as_much_as_the_mlps_do(mode):
     shape = InputShape(5, (TableShape("a", 9), TableShape("b", 4)))
     config = load_config(overrides={"kernels": "reference", "model.interaction": "cat"})
     world = World(torch.device("cpu"))
-    batch = Samples(shape, world.device, 0).draw(7)
+    batch = SyntheticBatches(shape, world.device, 0).draw(7)
     floor = Floor(Replica(DLRM.unallocated(shape, config), world), {mode: torch.float32})
     work = floor.work(mode, batch)
     with FlopCounterMode(display=False) as floor_count:

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from dlrm.batch import InputShape, TableShape
-from dlrm.bench.samples import Samples
+from dlrm.bench.synthetic import SyntheticBatches
 from dlrm.config import load_config
 from dlrm.errors import DlrmError
 from dlrm.inference.scorer import quantize
@@ -67,7 +67,7 @@ def test_fixed_bytes_are_those_that_a_device_really_allocates(variant, sharded):
 @pytest.mark.parametrize("variant", VARIANTS[:3])
 def test_activations_are_those_that_autograd_really_keeps(variant):
     config = configured(variant)
-    model, batch = DLRM(SHAPE, config), Samples(SHAPE, torch.device("cpu"), 0).draw(64)
+    model, batch = DLRM(SHAPE, config), SyntheticBatches(SHAPE, torch.device("cpu"), 0).draw(64)
     kept = {}
 
     def keep(tensor):

@@ -17,7 +17,7 @@ _SMALLEST_POOLED, _LARGEST_KEPT = 1 << 15, 1 << 28
 _NUMPY_DTYPES = {torch.float32: np.float32, torch.int32: np.int32, torch.int64: np.int64}
 
 _idle: dict[int, list[np.ndarray]] = collections.defaultdict(list)
-_this_thread = threading.local()
+_thread_state = threading.local()
 
 
 class _Loan(np.ndarray):
@@ -50,19 +50,19 @@ def empty(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
 
 def scratch(floats: int) -> Tensor:
     """At least this many fp32 values, which this thread's next call hands out again."""
-    if floats <= getattr(_this_thread, "floats", -1):
-        return _this_thread.scratch
+    if floats <= getattr(_thread_state, "floats", -1):
+        return _thread_state.scratch
     memory = zeros((floats,), torch.float32, _CPU)
     if memory.nbytes <= _LARGEST_KEPT:
-        _this_thread.scratch, _this_thread.floats = memory, floats
+        _thread_state.scratch, _thread_state.floats = memory, floats
     return memory
 
 
 @contextmanager
-def own_scratch() -> Iterator[None]:
+def private_scratch() -> Iterator[None]:
     """No call outside shares the scratch of those inside, so any thread may replay them."""
-    _this_thread.floats = -1
+    _thread_state.floats = -1
     try:
         yield
     finally:
-        _this_thread.floats = -1
+        _thread_state.floats = -1

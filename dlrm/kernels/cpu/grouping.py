@@ -11,8 +11,8 @@ from dlrm.kernels.cpu.launch import (
     barrier,
     inlined,
     share,
-    this_thread,
     thread,
+    thread_state,
     threads,
 )
 from dlrm.kernels.cpu.tables import bag_layout, bag_start
@@ -122,5 +122,5 @@ def group(rows: Tensor, offsets: Tensor | None, row_limit: int) -> RowGroups:
         *(rows.contiguous(), offsets, bags),
         *(bag_bits, row_bits, most_digit_bits),
     )
-    groups = int(found) if this_thread.recording is None else count
+    groups = int(found) if thread_state.recording is None else count
     return RowGroups(distinct[:groups], starts[: groups + 1], members, found)

@@ -7,7 +7,6 @@ kernel is a C function of raw addresses, which torch's OpenMP runtime calls on e
 import ctypes
 import functools
 import hashlib
-import logging
 import os
 import struct
 import threading
@@ -22,6 +21,7 @@ from llvmlite import binding
 from numba import types
 
 from dlrm.errors import DlrmError
+from dlrm.kernels.jit import cached
 
 Pointer: TypeAlias = Any
 """A tensor's first element, inside a kernel. None and empty tensors are null, and so false."""
@@ -79,20 +79,20 @@ def share(count: int) -> tuple[int, int]:
     return count * thread() // threads(), count * (thread() + 1) // threads()
 
 
-class _ThisThread(threading.local):
+class _ThreadState(threading.local):
     recording: list[Action] | None = None
     """While this is a list, work is added to it instead of being done."""
 
 
-this_thread = _ThisThread()
+thread_state = _ThreadState()
 
 
 def in_turn(action: Action) -> None:
     """Does `action` after the kernels launched so far: now, or in every replay."""
-    if this_thread.recording is None:
+    if thread_state.recording is None:
         action()
     else:
-        this_thread.recording.append(action)
+        thread_state.recording.append(action)
 
 
 def _run_widely(address: int, packed: bytes, most_threads: int) -> None:
@@ -139,7 +139,7 @@ class Kernel:
             launch = functools.partial(
                 _run_widely, compiled.address, packed, torch.get_num_threads()
             )
-        if this_thread.recording is not None:
+        if thread_state.recording is not None:
             kept = [a.detach() if isinstance(a, torch.Tensor) else a for a in arguments]
             vars(launch)["memory"] = kept
         in_turn(launch)
@@ -154,7 +154,7 @@ class Kernel:
         entry.__qualname__ = f"{self._body.__name__}_{digest}"
         arguments = types.Tuple([_ARGUMENT_TYPES[kind] for kind in kinds])
         signature = types.void(types.CPointer(arguments))
-        compiled = numba.cfunc(signature, cache=_can_cache(), error_model="numpy")(entry)
+        compiled = cached(numba.cfunc, signature, error_model="numpy")(entry)
         run_here = ctypes.PYFUNCTYPE(None, ctypes.c_char_p)(compiled.address)
         layout = struct.Struct("".join("d" if kind is float else "q" for kind in kinds))
         return self._variants.setdefault(kinds, (compiled, run_here, layout))
@@ -167,15 +167,3 @@ def _entry(arguments: Pointer) -> None:
 @functools.cache
 def _sources() -> bytes:
     return b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
-
-
-@functools.cache
-def _can_cache() -> bool:
-    try:
-        numba.njit(cache=True)(_entry)
-    except RuntimeError:
-        logging.getLogger("dlrm").warning(
-            "kernels will compile on every run: point NUMBA_CACHE_DIR at a writable folder"
-        )
-        return False
-    return True

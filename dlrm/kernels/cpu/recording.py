@@ -14,8 +14,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from dlrm.errors import DlrmError
-from dlrm.kernels.cpu.buffers import own_scratch
-from dlrm.kernels.cpu.launch import Action, this_thread
+from dlrm.kernels.cpu.buffers import private_scratch
+from dlrm.kernels.cpu.launch import Action, thread_state
 
 _READS_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
@@ -29,16 +29,16 @@ class CpuRecorder:
     @contextlib.contextmanager
     def capturing(self) -> Iterator[None]:
         """Surrounds all the segments of one capture."""
-        with own_scratch(), _TorchRecorder():
+        with private_scratch(), _TorchRecorder():
             yield
 
     def begin(self) -> None:
         self._actions: list[Action] = []
-        this_thread.recording = self._actions
+        thread_state.recording = self._actions
 
     def end(self) -> Action:
         """What replays the work since `begin`, none of which has run."""
-        this_thread.recording = None
+        thread_state.recording = None
         return functools.partial(_replay, self._actions)
 
 
@@ -54,7 +54,7 @@ class _TorchRecorder(TorchDispatchMode):
         return False  # Skipping it means importing it, which takes seconds.
 
     def __torch_dispatch__(self, operation: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, recording = kwargs or {}, this_thread.recording
+        kwargs, recording = kwargs or {}, thread_state.recording
         if recording is None or torch.Tag.inplace_view in operation.tags:
             return operation(*args, **kwargs)
         if _READS_VALUES.intersection(operation.tags):

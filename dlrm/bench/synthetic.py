@@ -9,7 +9,7 @@ _SCATTER = 2_654_435_761
 """A prime above any table's size, so that multiplying by it permutes the rows."""
 
 
-class Samples:
+class SyntheticBatches:
     """Draws batches on a device. The same seed gives every rank the same ones."""
 
     def __init__(

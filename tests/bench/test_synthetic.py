@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from dlrm.batch import InputShape, TableShape
-from dlrm.bench.samples import Samples
+from dlrm.bench.synthetic import SyntheticBatches
 from dlrm.memory.traffic import distinct_rows
 
 CPU = torch.device("cpu")
@@ -10,7 +10,7 @@ CPU = torch.device("cpu")
 
 def samples(*tables, dense=3, **options):
     shape = InputShape(dense, tuple(TableShape(str(n), *table) for n, table in enumerate(tables)))
-    return Samples(shape, CPU, 0, **options)
+    return SyntheticBatches(shape, CPU, 0, **options)
 
 
 @pytest.mark.parametrize("uniform", [False, True])
