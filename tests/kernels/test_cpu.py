@@ -29,15 +29,18 @@ def every_operation(kernels, seed=0):
     pairs, y = kernels.interact(x, bags, False), kernels.linear(x, layer, normal(outputs), True)
     results = [bags, pairs, y, *kernels.interact_backward(normal(*pairs.shape), x, bags, False)]
 
-    grads, gate = [torch.empty(outputs, dim), torch.empty(outputs)], normal(samples, outputs)
-    results += kernels.linear_backward(normal(*y.shape), x, layer, gate, *grads, True), *grads
+    grads, relu_output = [torch.empty(outputs, dim), torch.empty(outputs)], normal(samples, outputs)
+    results += (
+        kernels.linear_backward(normal(*y.shape), x, layer, relu_output, *grads, True),
+        *grads,
+    )
     groups = kernels.group(located, offsets, len(weight))
     gradient = RowGradient(groups, normal(samples * tables, dim))
     state, dense = normal(len(weight)).abs(), normal(3, 100_003).abs()
     rule = UpdateRule("rowwise_adagrad", torch.tensor(0.1), 0.3, torch.tensor(1))
     kernels.update_rows(weight, state, gradient, rule)
     kernels.update_dense(*dense, rule._replace(name="adagrad"))
-    dropped = kernels.dropout(gate, 0.3, rule.key, 7)
+    dropped = kernels.dropout(relu_output, 0.3, rule.key, 7)
     results += groups.rows, groups.starts, groups.bags[: groups.starts[-1]]
     return [*results, kernels.sum_rows(gradient), weight, state, dense, dropped]
 

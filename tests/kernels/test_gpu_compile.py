@@ -138,7 +138,7 @@ def binaries(request):
 
 def test_every_kernel_compiles_without_spills(binaries):
     sources = "".join(path.read_text() for path in ROOT.glob("dlrm/kernels/gpu/*.py"))
-    kernels = set(re.findall(r"(?:launch|_for_groups)\((_\w+)", sources))
+    kernels = set(re.findall(r"(?:launch|_launch_per_group)\((_\w+)", sources))
     assert {binary["name"] for binary in binaries} == kernels
     assert [binary for binary in binaries if binary["spilled"]] == []
     assert max(binary["shared"] for binary in binaries) <= 48 * 1024

@@ -31,8 +31,8 @@ def test_the_last_row_is_told_from_padding_in_every_key_width(row_limit):
 
 
 @pytest.mark.parametrize("dim", [128, 1100])
-def test_groups_that_start_and_end_around_cuts_are_summed_once(monkeypatch, dim):
-    monkeypatch.setattr("dlrm.kernels.gpu.update._MOST_PROGRAMS", 2)
+def test_groups_that_start_and_end_around_chunk_boundaries_are_summed_once(monkeypatch, dim):
+    monkeypatch.setattr("dlrm.kernels.gpu.optimizers._MAX_PROGRAMS", 2)
     hits = torch.tensor([64, 63, 1, 65, 127, 1, 1, 126, 640, 3, *[1] * 10, 70])
     rows = torch.repeat_interleave(hits)
     # Whole numbers add up exactly, so one bag too many or too few shows.
@@ -67,14 +67,14 @@ def test_bf16_interaction_matches_in_a_gpus_own_tiles(monkeypatch, tables, dim, 
 
 def test_the_interaction_hands_over_a_padded_matrix_without_a_copy():
     pairs = gpu.interact(*on_device(random(3, 128), random(3, 26, 128)), False)
-    whole = padding.widened(pairs)
+    whole = padding.pad(pairs)
     assert (pairs.shape, whole.shape, whole.data_ptr()) == ((3, 479), (3, 480), pairs.data_ptr())
     assert not whole[:, 479].any()
 
 
 @pytest.mark.parametrize("inputs", [13, 16, 479])
 def test_bf16_layers_match_whatever_lies_beside_their_input(monkeypatch, inputs):
-    monkeypatch.setattr("dlrm.kernels.gpu.layers._MOST_PARTS", 2)
+    monkeypatch.setattr("dlrm.kernels.gpu.layers._MAX_SPLITS", 2)
     beside = random(150, inputs + -inputs % 8)
     beside[:, inputs:] = torch.nan
     x, ours = beside[:, :inputs], beside.to(DEVICE)[:, :inputs]

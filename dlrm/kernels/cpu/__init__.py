@@ -1,11 +1,11 @@
 """The kernel set for CPUs, compiled by Numba."""
 
+from dlrm.kernels.cpu.dropout import dropout
+from dlrm.kernels.cpu.embedding_bag import locate, lookup
 from dlrm.kernels.cpu.grouping import group
 from dlrm.kernels.cpu.interaction import interact, interact_backward
 from dlrm.kernels.cpu.layers import linear, linear_backward
-from dlrm.kernels.cpu.noise import dropout
-from dlrm.kernels.cpu.tables import locate, lookup
-from dlrm.kernels.cpu.update import sum_rows, update_dense, update_rows
+from dlrm.kernels.cpu.optimizers import sum_rows, update_dense, update_rows
 
 __all__ = [
     "dropout",

@@ -1,105 +1,105 @@
-"""Grouping bags by row: a parallel radix sort of keys that hold a row above a bag."""
+"""Groups bags by row, with a parallel radix sort of the keys `row << bag_bits | bag`."""
 
 import torch
 from torch import Tensor
 
 from dlrm.errors import DlrmError
 from dlrm.kernels.cpu.buffers import empty, scratch
+from dlrm.kernels.cpu.embedding_bag import bag_layout, bag_start
 from dlrm.kernels.cpu.launch import (
     Kernel,
     Pointer,
     barrier,
     inlined,
-    share,
-    thread,
+    thread_count,
+    thread_id,
+    thread_range,
     thread_state,
-    threads,
 )
-from dlrm.kernels.cpu.tables import bag_layout, bag_start
-from dlrm.kernels.cpu.vectors import as_longs
+from dlrm.kernels.cpu.simd import as_int64
 from dlrm.kernels.interface import RowGroups
 
-_MOST_DIGIT_BITS = 12
-_TALLY = 2 << _MOST_DIGIT_BITS
-"""A thread's counts of each digit, and then its next place for each."""
+_MAX_DIGIT_BITS = 12
+_HISTOGRAM = 2 << _MAX_DIGIT_BITS
+"""The int64 values per thread: each digit's count, followed by its next output position."""
 
 
 @inlined
-def _sort_by_digit(
-    out: Pointer, keys: Pointer, count: int, tallies: Pointer, shift: int, digits: int
+def _radix_pass(
+    out: Pointer, keys: Pointer, count: int, histograms: Pointer, shift: int, digits: int
 ) -> None:
-    """One stable pass. Every thread counts its keys' digits, then moves them to their places."""
-    counts = tallies + thread() * _TALLY
-    places = counts + digits
-    first, last = share(count)
+    """One stable pass. Each thread counts the digits of its keys, then scatters the keys."""
+    counts = histograms + thread_id() * _HISTOGRAM
+    positions = counts + digits
+    first, last = thread_range(count)
     for digit in range(digits):
         counts[digit] = 0
     for k in range(first, last):
         counts[keys[k] >> shift & digits - 1] += 1
     barrier()
-    place, me, team = 0, thread(), threads()
+    position, this_thread, num_threads = 0, thread_id(), thread_count()
     for digit in range(digits):
-        for other in range(team):
-            if other == me:
-                places[digit] = place
-            place += tallies[other * _TALLY + digit]
+        for other in range(num_threads):
+            if other == this_thread:
+                positions[digit] = position
+            position += histograms[other * _HISTOGRAM + digit]
     for k in range(first, last):
         key = keys[k]
         digit = key >> shift & digits - 1
-        place = places[digit]
-        out[place], places[digit] = key, place + 1
+        position = positions[digit]
+        out[position], positions[digit] = key, position + 1
     barrier()
 
 
 @Kernel
 def _group(
-    distinct: Pointer,
+    unique_rows: Pointer,
     starts: Pointer,
-    members: Pointer,
-    found: Pointer,
-    memory: Pointer,
+    sorted_bags: Pointer,
+    group_count: Pointer,
+    workspace: Pointer,
     rows: Pointer,
     offsets: Pointer,
     bags: int,
     bag_bits: int,
     row_bits: int,
-    most_digit_bits: int,
+    max_digit_bits: int,
 ) -> None:
-    keys, padding = as_longs(memory), bag_start(offsets, 0)
+    keys, padding = as_int64(workspace), bag_start(offsets, 0)
     count = bag_start(offsets, bags) - padding
-    spare, tallies = keys + count, keys + 2 * count
-    first, last = share(bags)
+    spare, histograms = keys + count, keys + 2 * count
+    first, last = thread_range(bags)
     for bag in range(first, last):
         for k in range(bag_start(offsets, bag), bag_start(offsets, bag + 1)):
             keys[k - padding] = rows[k] << bag_bits | bag
     barrier()
 
-    passes = (row_bits + most_digit_bits - 1) // most_digit_bits
+    passes = (row_bits + max_digit_bits - 1) // max_digit_bits
     digit_bits = (row_bits + passes - 1) // passes
     for number in range(passes):
-        _sort_by_digit(spare, keys, count, tallies, bag_bits + number * digit_bits, 1 << digit_bits)
+        _radix_pass(spare, keys, count, histograms, bag_bits + number * digit_bits, 1 << digit_bits)
         keys, spare = spare, keys
 
-    # Each thread notes where groups start in its share, then learns how many came before.
-    first, last = share(count)
+    # Each thread finds the group starts in its range. A prefix sum over threads numbers them.
+    first, last = thread_range(count)
     heads, groups = spare + first, 0
     previous = keys[first - 1] >> bag_bits if first else -1
     for k in range(first, last):
         row = keys[k] >> bag_bits
-        members[k] = keys[k] & (1 << bag_bits) - 1
+        sorted_bags[k] = keys[k] & (1 << bag_bits) - 1
         heads[groups] = k
         groups += row != previous
         previous = row
-    tallies[thread() * _TALLY] = groups
+    histograms[thread_id() * _HISTOGRAM] = groups
     barrier()
     before = 0
-    for other in range(thread()):
-        before += tallies[other * _TALLY]
+    for other in range(thread_id()):
+        before += histograms[other * _HISTOGRAM]
     for number in range(groups):
         starts[before + number] = heads[number]
-        distinct[before + number] = keys[heads[number]] >> bag_bits
-    if thread() == threads() - 1:
-        found[0], starts[before + groups] = before + groups, count
+        unique_rows[before + number] = keys[heads[number]] >> bag_bits
+    if thread_id() == thread_count() - 1:
+        group_count[0], starts[before + groups] = before + groups, count
 
 
 def group(rows: Tensor, offsets: Tensor | None, row_limit: int) -> RowGroups:
@@ -110,17 +110,17 @@ def group(rows: Tensor, offsets: Tensor | None, row_limit: int) -> RowGroups:
         raise DlrmError(
             f"a batch of {count:,} ids in {bags:,} bags is too large: use a smaller one"
         )
-    distinct, found = empty(count, dtype=torch.int64), empty(dtype=torch.int64)
-    starts, members = empty(count + 1, dtype=torch.int32), empty(count, dtype=torch.int32)
-    team = torch.get_num_threads()
-    memory = scratch(2 * (2 * count + team * _TALLY))
-    # Each thread reads every other's counts, so many threads want short digits.
-    most_digit_bits = min(max((count // team**2).bit_length(), 6), _MOST_DIGIT_BITS)
+    unique_rows, group_count = empty(count, dtype=torch.int64), empty(dtype=torch.int64)
+    starts, sorted_bags = empty(count + 1, dtype=torch.int32), empty(count, dtype=torch.int32)
+    num_threads = torch.get_num_threads()
+    workspace = scratch(2 * (2 * count + num_threads * _HISTOGRAM))
+    # Every thread reads all histograms, at a cost of threads * digits: more threads, fewer bits.
+    max_digit_bits = min(max((count // num_threads**2).bit_length(), 6), _MAX_DIGIT_BITS)
     _group(
         2 * count,
-        *(distinct, starts, members, found, memory),
+        *(unique_rows, starts, sorted_bags, group_count, workspace),
         *(rows.contiguous(), offsets, bags),
-        *(bag_bits, row_bits, most_digit_bits),
+        *(bag_bits, row_bits, max_digit_bits),
     )
-    groups = int(found) if thread_state.recording is None else count
-    return RowGroups(distinct[:groups], starts[: groups + 1], members, found)
+    groups = int(group_count) if thread_state.recording is None else count
+    return RowGroups(unique_rows[:groups], starts[: groups + 1], sorted_bags, group_count)

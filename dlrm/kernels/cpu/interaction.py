@@ -4,50 +4,51 @@ import torch
 from torch import Tensor
 
 from dlrm.kernels.cpu.buffers import empty, scratch
-from dlrm.kernels.cpu.launch import Kernel, Pointer, inlined, share, thread
-from dlrm.kernels.cpu.tiles import FourRows, add_product_of_four_rows, round_up, transpose
-from dlrm.kernels.cpu.vectors import load, splat, store
+from dlrm.kernels.cpu.launch import Kernel, Pointer, inlined, thread_id, thread_range
+from dlrm.kernels.cpu.microkernels import FourRows, matmul_add_four_rows, round_up, transpose
+from dlrm.kernels.cpu.simd import load, splat, store
 
-_STRIP = 16
+_LANES = 16
 
 
 @inlined
-def _multiply_four_rows(
+def _matmul_four_rows(
     left: Pointer, left_stride: int, right: Pointer, right_stride: int, depth: int
 ) -> FourRows:
-    zero = splat(0.0, _STRIP)
+    zero = splat(0.0, _LANES)
     sums = zero, zero, zero, zero
-    return add_product_of_four_rows(sums, left, left_stride, right, right_stride, depth)
+    return matmul_add_four_rows(sums, left, left_stride, right, right_stride, depth)
 
 
 @inlined
 def _copy_padded(out: Pointer, source: Pointer, count: int) -> None:
-    """Copies `count` values, and zeros after them up to a whole strip."""
-    for k in range(0, count, _STRIP):
-        store(out + k, load(source + k, _STRIP, count - k))
+    """Copies `count` values, and zeros after them up to a multiple of `_LANES`."""
+    for k in range(0, count, _LANES):
+        store(out + k, load(source + k, _LANES, count - k))
 
 
 @inlined
 def _copy(out: Pointer, source: Pointer, count: int) -> None:
-    for k in range(0, count, _STRIP):
-        store(out + k, load(source + k, _STRIP), count - k)
+    for k in range(0, count, _LANES):
+        store(out + k, load(source + k, _LANES), count - k)
 
 
 @inlined
 def _stack(
     vectors: Pointer, stride: int, bottom: Pointer, bags: Pointer, tables: int, dim: int
 ) -> None:
+    """Copies a sample's bottom output and bags into the rows of `vectors`."""
     for i in range(tables + 1):
         _copy_padded(vectors + i * stride, bags + (i - 1) * dim if i else bottom, dim)
 
 
 @inlined
-def _cleared(memory: Pointer, size: int) -> Pointer:
-    """This thread's part of `memory`. Stale bits in the padding could be slow denormals."""
-    mine = memory + thread() * size
-    for k in range(0, size, _STRIP):
-        store(mine + k, splat(0.0, _STRIP))
-    return mine
+def _zeroed_workspace(workspace: Pointer, size: int) -> Pointer:
+    """This thread's part of `workspace`. Stale bits in the padding could be slow denormals."""
+    local = workspace + thread_id() * size
+    for k in range(0, size, _LANES):
+        store(local + k, splat(0.0, _LANES))
+    return local
 
 
 @Kernel
@@ -55,37 +56,39 @@ def _interact(
     out: Pointer,
     bottom: Pointer,
     bags: Pointer,
-    memory: Pointer,
-    memory_size: int,
+    workspace: Pointer,
+    workspace_size: int,
     samples: int,
     tables: int,
     dim: int,
     itself: bool,
     outputs: int,
 ) -> None:
-    """Multiplies a sample's vectors by their transpose, as far as the lower triangle needs."""
+    """Per sample, the lower triangle of `V @ V.T`, where V is [tables + 1, dim]."""
     count = tables + 1
-    side, stride = round_up(count, _STRIP), round_up(dim, _STRIP)
-    vectors = _cleared(memory, memory_size)
-    flipped = vectors + side * stride
-    square = flipped + side * stride
-    line = square + side * side
-    first, last = share(samples)
+    padded_count, stride = round_up(count, _LANES), round_up(dim, _LANES)
+    vectors = _zeroed_workspace(workspace, workspace_size)
+    transposed = vectors + padded_count * stride
+    gram = transposed + padded_count * stride
+    out_row = gram + padded_count * padded_count
+    first, last = thread_range(samples)
     for sample in range(first, last):
         _stack(vectors, stride, bottom + sample * dim, bags + sample * tables * dim, tables, dim)
-        transpose(flipped, side, vectors, stride, count, dim)
+        transpose(transposed, padded_count, vectors, stride, count, dim)
         for i in range(0, count, 4):
-            for j in range(0, i + 4, _STRIP):
-                dots = _multiply_four_rows(vectors + i * stride, stride, flipped + j, side, dim)
-                for below in range(4):
-                    store(square + (i + below) * side + j, dots[below])
-        # Whole strips are far quicker to store than parts, and the next row overwrites the excess.
-        _copy_padded(line, vectors, stride)
-        pairs = line + dim
+            for j in range(0, i + 4, _LANES):
+                dots = _matmul_four_rows(
+                    vectors + i * stride, stride, transposed + j, padded_count, dim
+                )
+                for r in range(4):
+                    store(gram + (i + r) * padded_count + j, dots[r])
+        # Full-width stores are much faster than partial ones. The next row overwrites the excess.
+        _copy_padded(out_row, vectors, stride)
+        pairs = out_row + dim
         for i in range(count):
-            _copy_padded(pairs, square + i * side, round_up(i + itself, _STRIP))
+            _copy_padded(pairs, gram + i * padded_count, round_up(i + itself, _LANES))
             pairs += i + itself
-        _copy(out + sample * outputs, line, outputs)
+        _copy(out + sample * outputs, out_row, outputs)
 
 
 @Kernel
@@ -95,69 +98,71 @@ def _interact_backward(
     grad: Pointer,
     bottom: Pointer,
     bags: Pointer,
-    memory: Pointer,
-    memory_size: int,
+    workspace: Pointer,
+    workspace_size: int,
     samples: int,
     tables: int,
     dim: int,
     itself: bool,
     outputs: int,
 ) -> None:
-    """Mirrors a sample's triangle of gradients into a square, which multiplies its vectors."""
+    """Per sample, `(L + L.T) @ V`, where the lower triangle L holds the pairs' gradients."""
     count = tables + 1
-    side, stride = round_up(count, _STRIP), round_up(dim, _STRIP)
-    vectors = _cleared(memory, memory_size)
-    lower = vectors + side * stride
-    square = lower + side * side
-    first, last = share(samples)
+    padded_count, stride = round_up(count, _LANES), round_up(dim, _LANES)
+    vectors = _zeroed_workspace(workspace, workspace_size)
+    lower = vectors + padded_count * stride
+    symmetric = lower + padded_count * padded_count
+    first, last = thread_range(samples)
     for sample in range(first, last):
-        own, own_bags = sample * dim, sample * tables * dim
-        _stack(vectors, stride, bottom + own, bags + own_bags, tables, dim)
+        bottom_offset, bags_offset = sample * dim, sample * tables * dim
+        _stack(vectors, stride, bottom + bottom_offset, bags + bags_offset, tables, dim)
         pairs = grad + sample * outputs + dim
         for i in range(count):
-            _copy_padded(lower + i * side, pairs, i + itself)
+            _copy_padded(lower + i * padded_count, pairs, i + itself)
             pairs += i + itself
-        transpose(square, side, lower, side, side, count)
-        for k in range(0, count * side, _STRIP):
-            store(square + k, load(square + k, _STRIP) + load(lower + k, _STRIP))
+        transpose(symmetric, padded_count, lower, padded_count, padded_count, count)
+        for k in range(0, count * padded_count, _LANES):
+            store(symmetric + k, load(symmetric + k, _LANES) + load(lower + k, _LANES))
         for i in range(0, count, 4):
-            for k in range(0, dim, _STRIP):
-                sums = _multiply_four_rows(square + i * side, side, vectors + k, stride, count)
-                for below in range(4):
-                    if i + below == 0:
-                        direct = load(grad + sample * outputs + k, _STRIP, dim - k)
-                        store(bottom_grad + own + k, sums[0] + direct, dim - k)
-                    elif i + below < count:
-                        store(
-                            bags_grad + own_bags + (i + below - 1) * dim + k, sums[below], dim - k
-                        )
+            for k in range(0, dim, _LANES):
+                sums = _matmul_four_rows(
+                    symmetric + i * padded_count, padded_count, vectors + k, stride, count
+                )
+                for r in range(4):
+                    if i + r == 0:
+                        direct = load(grad + sample * outputs + k, _LANES, dim - k)
+                        store(bottom_grad + bottom_offset + k, sums[0] + direct, dim - k)
+                    elif i + r < count:
+                        store(bags_grad + bags_offset + (i + r - 1) * dim + k, sums[r], dim - k)
 
 
-def _plan(bottom: Tensor, bags: Tensor, itself: bool) -> tuple[int, int, tuple[Tensor | int, ...]]:
-    """The work, the output's width, and the arguments that both kernels end with."""
+def _launch_arguments(
+    bottom: Tensor, bags: Tensor, itself: bool
+) -> tuple[int, int, tuple[Tensor | int, ...]]:
+    """The estimated cost, the output's width, and the arguments that both kernels end with."""
     samples, tables, dim = bags.shape
     if bottom.shape != (samples, dim):
         raise ValueError(f"bags of {list(bags.shape)} do not go with {list(bottom.shape)}")
     outputs = dim + (tables + 1) * (tables + 2 * itself) // 2
-    side, stride = tables + _STRIP - tables % _STRIP, dim + -dim % _STRIP
-    size = 2 * side * (side + stride) + stride + _STRIP
-    memory = scratch(torch.get_num_threads() * size)
-    inputs = bottom.contiguous(), bags.contiguous(), memory, size
-    work = samples * side * side * stride // 32
-    return work, outputs, (*inputs, samples, tables, dim, itself, outputs)
+    padded_count, stride = tables + _LANES - tables % _LANES, dim + -dim % _LANES
+    size = 2 * padded_count * (padded_count + stride) + stride + _LANES
+    workspace = scratch(torch.get_num_threads() * size)
+    inputs = bottom.contiguous(), bags.contiguous(), workspace, size
+    cost_ns = samples * padded_count * padded_count * stride // 32
+    return cost_ns, outputs, (*inputs, samples, tables, dim, itself, outputs)
 
 
 def interact(bottom: Tensor, bags: Tensor, itself: bool) -> Tensor:
-    work, outputs, arguments = _plan(bottom, bags, itself)
+    cost_ns, outputs, arguments = _launch_arguments(bottom, bags, itself)
     out = empty(bottom.shape[0], outputs)
-    _interact(work, out, *arguments)
+    _interact(cost_ns, out, *arguments)
     return out
 
 
 def interact_backward(
     grad: Tensor, bottom: Tensor, bags: Tensor, itself: bool
 ) -> tuple[Tensor, Tensor]:
-    work, _, arguments = _plan(bottom, bags, itself)
+    cost_ns, _, arguments = _launch_arguments(bottom, bags, itself)
     grads = empty(*bottom.shape), empty(*bags.shape)
-    _interact_backward(work, *grads, grad.contiguous(), *arguments)
+    _interact_backward(cost_ns, *grads, grad.contiguous(), *arguments)
     return grads

@@ -28,10 +28,10 @@ Pointer: TypeAlias = Any
 
 Action = Callable[[], object]
 
-Outcome = ctypes.c_int64
-"""A number for a kernel to write, which is cheaper to make and to read than a tensor."""
+Status = ctypes.c_int64
+"""An error code that a kernel writes. It is cheaper to create and to read than a tensor."""
 
-_PARALLEL_WORK = 10_000
+_MIN_PARALLEL_NS = 10_000
 """Below about this many nanoseconds of work, waking the other threads does not pay."""
 
 _POINTEES = {
@@ -46,13 +46,13 @@ _ARGUMENT_TYPES: dict[object, types.Type] = {
     int: types.int64,
     bool: types.int64,
     float: types.float64,
-    Outcome: types.CPointer(types.int64),
+    Status: types.CPointer(types.int64),
 }
 
 _openmp = ctypes.CDLL(torch._C.__file__)
 if not hasattr(_openmp, "GOMP_parallel"):
     raise DlrmError("the numba kernels need a torch built with OpenMP: set kernels=reference")
-_run_on_team = ctypes.CFUNCTYPE(
+_gomp_parallel = ctypes.CFUNCTYPE(
     None, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_uint, ctypes.c_uint
 )(("GOMP_parallel", _openmp))
 # OpenMP's threads do not survive a fork, and a child that asked for them would wait for ever.
@@ -64,8 +64,8 @@ def _from_openmp(name: str, result: types.Type) -> Callable[[], int]:
     return types.ExternalFunction(f"dlrm_{name}", result())
 
 
-thread = _from_openmp("omp_get_thread_num", types.int32)
-threads = _from_openmp("omp_get_num_threads", types.int32)
+thread_id = _from_openmp("omp_get_thread_num", types.int32)
+thread_count = _from_openmp("omp_get_num_threads", types.int32)
 barrier = _from_openmp("GOMP_barrier", types.void)
 
 _OPTIONS = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
@@ -74,93 +74,95 @@ inlined = numba.njit(forceinline=True, **_OPTIONS)
 
 
 @inlined
-def share(count: int) -> tuple[int, int]:
-    """The start and the end of this thread's part of `count` things."""
-    return count * thread() // threads(), count * (thread() + 1) // threads()
+def thread_range(count: int) -> tuple[int, int]:
+    """This thread's `(start, stop)` in `range(count)`, as in OpenMP's static schedule."""
+    return count * thread_id() // thread_count(), count * (thread_id() + 1) // thread_count()
 
 
 class _ThreadState(threading.local):
     recording: list[Action] | None = None
-    """While this is a list, work is added to it instead of being done."""
+    """Set during a recording: launches are appended to it and do not run."""
 
 
 thread_state = _ThreadState()
 
 
-def in_turn(action: Action) -> None:
-    """Does `action` after the kernels launched so far: now, or in every replay."""
+def run_or_record(action: Action) -> None:
+    """Runs `action` now or, during a recording, appends it to run in each replay."""
     if thread_state.recording is None:
         action()
     else:
         thread_state.recording.append(action)
 
 
-def _run_widely(address: int, packed: bytes, most_threads: int) -> None:
-    # OpenMP ends the threads that a smaller team leaves out, so work takes one thread or all.
-    _run_on_team(address, packed, min(torch.get_num_threads(), most_threads), 0)
+def _run_parallel(address: int, packed: bytes, max_threads: int) -> None:
+    # OpenMP ends the threads that a smaller team leaves idle, so kernels use one thread or all.
+    _gomp_parallel(address, packed, min(torch.get_num_threads(), max_threads), 0)
 
 
 class Kernel:
     """A function that every thread runs, compiled on first use for its tensors' dtypes.
 
-    Call it with the nanoseconds that one thread would roughly take, then with its own arguments:
-    tensors, numbers, None or an `Outcome`. It checks no bounds, so the caller vouches for shapes.
+    Call it with `cost_ns`, its estimated time on one thread, and then the body's arguments:
+    tensors, numbers, None or a `Status`. It checks no bounds, so the caller must check shapes.
     """
 
     def __init__(self, body: Callable[..., None]) -> None:
         self._body = inlined(body)
         self._variants: dict[tuple[object, ...], tuple[Any, Any, struct.Struct]] = {}
 
-    def __call__(self, work: int, *arguments: Any) -> None:
-        kinds: list[object] = []
+    def __call__(self, cost_ns: int, *arguments: Any) -> None:
+        arg_types: list[object] = []
         values: list[float] = []
         for argument in arguments:
-            kind = type(argument)
-            if kind is int or kind is bool or kind is float:
-                kinds.append(kind)
+            arg_type = type(argument)
+            if arg_type is int or arg_type is bool or arg_type is float:
+                arg_types.append(arg_type)
                 values.append(argument)
             elif argument is None:
-                kinds.append(torch.float32)
+                arg_types.append(torch.float32)
                 values.append(0)
-            elif kind is Outcome:
-                kinds.append(kind)
+            elif arg_type is Status:
+                arg_types.append(arg_type)
                 values.append(ctypes.addressof(argument))
             elif argument.is_cpu and argument.is_contiguous():
-                kinds.append(argument.dtype)
+                arg_types.append(argument.dtype)
                 values.append(argument.data_ptr())
             else:
                 raise ValueError("the numba kernels need contiguous tensors on the CPU")
-        key = tuple(kinds)
-        compiled, run_here, layout = self._variants.get(key) or self._compile(key)
+        key = tuple(arg_types)
+        compiled, run_serial, layout = self._variants.get(key) or self._compile(key)
         packed = layout.pack(*values)
-        if work < _PARALLEL_WORK:
-            launch = functools.partial(run_here, packed)
+        if cost_ns < _MIN_PARALLEL_NS:
+            launch = functools.partial(run_serial, packed)
         else:
             launch = functools.partial(
-                _run_widely, compiled.address, packed, torch.get_num_threads()
+                _run_parallel, compiled.address, packed, torch.get_num_threads()
             )
         if thread_state.recording is not None:
+            # The recorded launch holds raw addresses, so it must keep their tensors alive.
             kept = [a.detach() if isinstance(a, torch.Tensor) else a for a in arguments]
             vars(launch)["memory"] = kept
-        in_turn(launch)
+        run_or_record(launch)
 
-    def _compile(self, kinds: tuple[object, ...]) -> tuple[Any, Any, struct.Struct]:
-        if unknown := set(kinds) - set(_ARGUMENT_TYPES):
+    def _compile(self, arg_types: tuple[object, ...]) -> tuple[Any, Any, struct.Struct]:
+        if unknown := set(arg_types) - set(_ARGUMENT_TYPES):
             raise TypeError(f"the numba kernels do not take {unknown.pop()}")
         entry = FunctionType(_entry.__code__, {"__name__": __name__, "body": self._body})
         # Numba's cache notices changes to one file only, and processes race over an index that
         # several variants share. A name made from the types and all sources avoids both.
-        digest = hashlib.sha256(_sources() + repr(kinds).encode()).hexdigest()[:16]
+        digest = hashlib.sha256(_sources() + repr(arg_types).encode()).hexdigest()[:16]
         entry.__qualname__ = f"{self._body.__name__}_{digest}"
-        arguments = types.Tuple([_ARGUMENT_TYPES[kind] for kind in kinds])
+        arguments = types.Tuple([_ARGUMENT_TYPES[arg_type] for arg_type in arg_types])
         signature = types.void(types.CPointer(arguments))
         compiled = cached(numba.cfunc, signature, error_model="numpy")(entry)
-        run_here = ctypes.PYFUNCTYPE(None, ctypes.c_char_p)(compiled.address)
-        layout = struct.Struct("".join("d" if kind is float else "q" for kind in kinds))
-        return self._variants.setdefault(kinds, (compiled, run_here, layout))
+        run_serial = ctypes.PYFUNCTYPE(None, ctypes.c_char_p)(compiled.address)
+        layout = struct.Struct("".join("d" if arg_type is float else "q" for arg_type in arg_types))
+        return self._variants.setdefault(arg_types, (compiled, run_serial, layout))
 
 
 def _entry(arguments: Pointer) -> None:
+    """The C entry point. `Kernel._compile` copies it with `body` bound to one kernel."""
     body(*arguments[0])  # type: ignore[name-defined]  # noqa: F821
 
 

@@ -3,17 +3,17 @@
 import torch
 from torch import Tensor
 
-from dlrm.kernels.cpu import product
+from dlrm.kernels.cpu import gemm
 from dlrm.kernels.cpu.buffers import empty
-from dlrm.kernels.cpu.launch import Kernel, Pointer, share
-from dlrm.kernels.cpu.vectors import fma, load, splat, sum_lanes
+from dlrm.kernels.cpu.launch import Kernel, Pointer, thread_range
+from dlrm.kernels.cpu.simd import fma, load, reduce_sum, splat
 
-_FEW = 8
-"""Up to this many samples or outputs, packing and copying cost more than they save."""
+_MAX_SKINNY = 8
+"""Up to this many samples or outputs, plain dot products beat the GEMM and its packing."""
 
 
 @Kernel
-def _dot_rows(
+def _skinny_linear(
     y: Pointer,
     x: Pointer,
     weight: Pointer,
@@ -24,13 +24,13 @@ def _dot_rows(
     relu: bool,
 ) -> None:
     """One dot product for each value of `y`, in the order that reads each weight once."""
-    first, last = share(outputs * samples)
+    first, last = thread_range(outputs * samples)
     output, sample = divmod(first, max(samples, 1))
     for _ in range(first, last):
         values, weights, sums = x + sample * inputs, weight + output * inputs, splat(0.0, 32)
         for k in range(0, inputs, 32):
             sums = fma(load(values + k, 32, inputs - k), load(weights + k, 32, inputs - k), sums)
-        total = sum_lanes(sums) + bias[output] if bias else sum_lanes(sums)
+        total = reduce_sum(sums) + bias[output] if bias else reduce_sum(sums)
         y[sample * outputs + output] = 0 if relu and total < 0 else total
         output, sample = (output, sample + 1) if sample + 1 < samples else (output + 1, 0)
 
@@ -42,11 +42,11 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None, relu: bool) -> Tensor
     if not x.dtype == weight.dtype == torch.float32:
         raise TypeError(f"the numba kernels take fp32 only, not {x.dtype} by {weight.dtype}")
     x, y = x.contiguous(), empty(samples, outputs)
-    if samples <= _FEW or outputs <= _FEW:
-        work = samples * inputs * outputs // 8
-        _dot_rows(work, y, x, weight, bias, samples, inputs, outputs, relu)
+    if samples <= _MAX_SKINNY or outputs <= _MAX_SKINNY:
+        cost_ns = samples * inputs * outputs // 8
+        _skinny_linear(cost_ns, y, x, weight, bias, samples, inputs, outputs, relu)
     else:
-        product.forward(y, x, weight, bias, relu)
+        gemm.forward(y, x, weight, bias, relu)
     return y
 
 
@@ -61,5 +61,5 @@ def linear_backward(
 ) -> Tensor | None:
     x_grad = empty(*x.shape) if needs_input_grad else None
     grad, x = grad.contiguous(), x.contiguous()
-    product.backward(x_grad, weight_grad, bias_grad, grad, relu_output, x, weight)
+    gemm.backward(x_grad, weight_grad, bias_grad, grad, relu_output, x, weight)
     return x_grad

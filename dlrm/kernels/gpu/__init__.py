@@ -4,12 +4,12 @@ None reads a value back to the host or has a shape that depends on data, so a st
 None adds floats atomically, so a step repeats bit for bit.
 """
 
+from dlrm.kernels.gpu.dropout import dropout
+from dlrm.kernels.gpu.embedding_bag import locate, lookup
 from dlrm.kernels.gpu.grouping import group
 from dlrm.kernels.gpu.interaction import interact, interact_backward
 from dlrm.kernels.gpu.layers import linear, linear_backward
-from dlrm.kernels.gpu.noise import dropout
-from dlrm.kernels.gpu.tables import locate, lookup
-from dlrm.kernels.gpu.update import sum_rows, update_dense, update_rows
+from dlrm.kernels.gpu.optimizers import sum_rows, update_dense, update_rows
 
 __all__ = [
     "dropout",

@@ -12,11 +12,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from dlrm.kernels.gpu.launch import INTERPRETED, by_lines, launch, span, store_rounded
-from dlrm.kernels.gpu.padding import narrowed, padded_width
+from dlrm.kernels.gpu.launch import INTERPRETED, block_indices, launch, row_major, store_rounded
+from dlrm.kernels.gpu.padding import padded_width, unpad
 
 _SAMPLES = 16 if INTERPRETED else 1
-"""Samples per program. Several would share banks on a GPU, but the interpreter pays by program."""
+"""Samples per program: several cause bank conflicts on a GPU, but speed up the interpreter."""
 
 
 def interact(bottom: Tensor, bags: Tensor, itself: bool) -> Tensor:
@@ -26,13 +26,13 @@ def interact(bottom: Tensor, bags: Tensor, itself: bool) -> Tensor:
     grid, tiling = _tiling(bags, itself)
     inputs = bottom.contiguous(), bags.contiguous(), samples
     launch(_interact, grid, out, *inputs, width, out.shape[1], **tiling)
-    return narrowed(out, width)
+    return unpad(out, width)
 
 
 def interact_backward(
     grad: Tensor, bottom: Tensor, bags: Tensor, itself: bool
 ) -> tuple[Tensor, Tensor]:
-    grad, bottom, bags = by_lines(grad), bottom.contiguous(), bags.contiguous()
+    grad, bottom, bags = row_major(grad), bottom.contiguous(), bags.contiguous()
     grads = bottom.new_empty(bottom.shape), bags.new_empty(bags.shape)
     grid, tiling = _tiling(bags, itself)
     inputs = grad, bottom, bags, len(bags), grad.stride(0)
@@ -59,8 +59,10 @@ def _tiling(bags: Tensor, itself: bool) -> tuple[tuple[int, int], dict[str, int]
 
 
 @triton.jit
-def _cells(bottom, bags, sample, samples, vector, column, TABLES: tl.constexpr, DIM: tl.constexpr):
-    """Where a tile lies in `bottom` and `bags`, and which of it exists."""
+def _tile_pointers(
+    bottom, bags, sample, samples, vector, column, TABLES: tl.constexpr, DIM: tl.constexpr
+):
+    """A tile's pointers into `bottom` and `bags`, and its mask."""
     first = tl.where(
         vector == 0, bottom + sample * DIM, bags + (sample * TABLES + vector - 1) * DIM
     )
@@ -68,21 +70,21 @@ def _cells(bottom, bags, sample, samples, vector, column, TABLES: tl.constexpr, 
 
 
 @triton.jit
-def _vectors(bottom, bags, sample, samples, vector, column, TABLES, DIM):
-    cells, inside = _cells(bottom, bags, sample, samples, vector, column, TABLES, DIM)
-    return tl.load(cells, inside, 0.0)
+def _load_vectors(bottom, bags, sample, samples, vector, column, TABLES, DIM):
+    pointers, mask = _tile_pointers(bottom, bags, sample, samples, vector, column, TABLES, DIM)
+    return tl.load(pointers, mask, 0.0)
 
 
 @triton.jit
-def _pair(later, earlier, TABLES: tl.constexpr, DIM: tl.constexpr, ITSELF: tl.constexpr):
+def _pair_column(later, earlier, TABLES: tl.constexpr, DIM: tl.constexpr, ITSELF: tl.constexpr):
     """A pair's column in the output, and whether it has one."""
     column = DIM + later * (later - 1 + 2 * ITSELF) // 2 + earlier
     return column, (later <= TABLES) & (earlier < later + ITSELF)
 
 
 @triton.jit
-def _add_product(total, left, right):
-    if INTERPRETED:  # It would multiply the bits of bf16 as integers.
+def _dot_add(total, left, right):
+    if INTERPRETED:  # The interpreter would multiply the bits of bf16 as integers.
         left, right = left.to(tl.float32), right.to(tl.float32)
     return tl.dot(left, right, total, input_precision="ieee")
 
@@ -93,46 +95,46 @@ def _interact(
     TABLES: tl.constexpr, DIM: tl.constexpr, ITSELF: tl.constexpr,
     SAMPLES: tl.constexpr, VECTORS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
-    """Writes one tile of vectors' products with all that come before them."""
-    sample = span(tl.program_id(0), SAMPLES)[:, None, None]
-    line, present = out + sample * PADDED, sample < samples
+    """Writes the dot products of one tile of vectors with all earlier vectors."""
+    sample = block_indices(tl.program_id(0), SAMPLES)[:, None, None]
+    row, sample_mask = out + sample * PADDED, sample < samples
     within, columns = tl.arange(0, VECTORS), tl.arange(0, COLUMNS)[None, None, :]
-    first_mine = tl.program_id(1) * VECTORS if TABLES >= VECTORS else 0
-    mine = (first_mine + within)[None, :, None]
+    first_own = tl.program_id(1) * VECTORS if TABLES >= VECTORS else 0
+    own = (first_own + within)[None, :, None]
 
     for first_other in range(0, TABLES + 1, VECTORS):
-        if first_other <= first_mine:
+        if first_other <= first_own:
             others = first_other + within
             products = tl.full((SAMPLES, VECTORS, VECTORS), 0, tl.float32)
             for first in range(0, DIM, COLUMNS):
                 column = first + columns
-                left = _vectors(bottom, bags, sample, samples, mine, column, TABLES, DIM)
+                left = _load_vectors(bottom, bags, sample, samples, own, column, TABLES, DIM)
                 right = left
                 if TABLES >= VECTORS:
                     other = others[None, :, None]
-                    right = _vectors(bottom, bags, sample, samples, other, column, TABLES, DIM)
-                products = _add_product(products, left, tl.permute(right, (0, 2, 1)))
-            pair, paired = _pair(mine, others[None, None, :], TABLES, DIM, ITSELF)
-            store_rounded(line + pair, products, present & paired)
+                    right = _load_vectors(bottom, bags, sample, samples, other, column, TABLES, DIM)
+                products = _dot_add(products, left, tl.permute(right, (0, 2, 1)))
+            pair, pair_mask = _pair_column(own, others[None, None, :], TABLES, DIM, ITSELF)
+            store_rounded(row + pair, products, sample_mask & pair_mask)
 
     if tl.program_id(1) == 0:
         for first in range(0, DIM, 128):
             at = first + tl.arange(0, 128)[None, None, :]
-            copied = present & (at < DIM)
-            tl.store(line + at, tl.load(bottom + sample * DIM + at, copied), copied)
+            copied = sample_mask & (at < DIM)
+            tl.store(row + at, tl.load(bottom + sample * DIM + at, copied), copied)
         if PADDED > WIDTH:
             padding = WIDTH + tl.arange(0, 8)[None, None, :]
-            tl.store(line + padding, 0.0, present & (padding < PADDED))
+            tl.store(row + padding, 0.0, sample_mask & (padding < PADDED))
 
 
 @triton.jit
-def _pair_gradients(line, present, mine, others, TABLES, DIM, ITSELF):
+def _pair_gradients(row, sample_mask, own, others, TABLES, DIM, ITSELF):
     """A tile of the symmetric matrix that maps the vectors to their gradients."""
-    later, earlier = tl.maximum(mine, others), tl.minimum(mine, others)
-    pair, paired = _pair(later, earlier, TABLES, DIM, ITSELF)
-    values = tl.load(line + pair, present & paired, 0.0)
+    later, earlier = tl.maximum(own, others), tl.minimum(own, others)
+    pair, pair_mask = _pair_column(later, earlier, TABLES, DIM, ITSELF)
+    values = tl.load(row + pair, sample_mask & pair_mask, 0.0)
     if ITSELF:
-        values = (values.to(tl.float32) * tl.where(mine == others, 2.0, 1.0)).to(values.dtype)
+        values = (values.to(tl.float32) * tl.where(own == others, 2.0, 1.0)).to(values.dtype)
     return values
 
 
@@ -143,13 +145,13 @@ def _interact_backward(
     SAMPLES: tl.constexpr, VECTORS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     """Writes the gradients of one tile of vectors."""
-    sample = span(tl.program_id(0), SAMPLES)[:, None, None]
-    line, present = grad + sample * STRIDE, sample < samples
+    sample = block_indices(tl.program_id(0), SAMPLES)[:, None, None]
+    row, sample_mask = grad + sample * STRIDE, sample < samples
     within, columns = tl.arange(0, VECTORS), tl.arange(0, COLUMNS)[None, None, :]
-    first_mine = tl.program_id(1) * VECTORS if TABLES >= VECTORS else 0
-    mine = (first_mine + within)[None, :, None]
+    first_own = tl.program_id(1) * VECTORS if TABLES >= VECTORS else 0
+    own = (first_own + within)[None, :, None]
     if TABLES < VECTORS:  # The only tile, so it is gathered once for all columns.
-        pairs = _pair_gradients(line, present, mine, within[None, None, :], TABLES, DIM, ITSELF)
+        pairs = _pair_gradients(row, sample_mask, own, within[None, None, :], TABLES, DIM, ITSELF)
 
     for first in range(0, DIM, COLUMNS):
         column = first + columns
@@ -158,12 +160,14 @@ def _interact_backward(
             others = first_other + within
             if TABLES >= VECTORS:
                 across = others[None, None, :]
-                pairs = _pair_gradients(line, present, mine, across, TABLES, DIM, ITSELF)
+                pairs = _pair_gradients(row, sample_mask, own, across, TABLES, DIM, ITSELF)
             other = others[None, :, None]
-            vectors = _vectors(bottom, bags, sample, samples, other, column, TABLES, DIM)
-            total = _add_product(total, pairs, vectors)
-        # The bottom output also passed straight through.
-        through = tl.load(line + column, present & (column < DIM), 0.0).to(tl.float32)
-        total += tl.where(mine == 0, through, 0.0)
-        cells, inside = _cells(bottom_grad, bags_grad, sample, samples, mine, column, TABLES, DIM)
-        store_rounded(cells, total, inside)
+            vectors = _load_vectors(bottom, bags, sample, samples, other, column, TABLES, DIM)
+            total = _dot_add(total, pairs, vectors)
+        # The output starts with a copy of the bottom vector, which adds to its gradient.
+        skip_grad = tl.load(row + column, sample_mask & (column < DIM), 0.0).to(tl.float32)
+        total += tl.where(own == 0, skip_grad, 0.0)
+        pointers, mask = _tile_pointers(
+            bottom_grad, bags_grad, sample, samples, own, column, TABLES, DIM
+        )
+        store_rounded(pointers, total, mask)

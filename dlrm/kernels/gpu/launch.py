@@ -1,5 +1,5 @@
 # mypy: allow-untyped-defs, allow-incomplete-defs
-"""How work is cut into programs, and how they are started.
+"""Tile shapes and kernel launches.
 
 Loops over a bound that is known only at run time are `while` loops throughout the kernels, because
 Triton 3.6's interpreter cannot take such a `range` under NumPy 2.4.
@@ -28,19 +28,19 @@ def launch(kernel: Any, grid: tuple[int, ...], /, *arguments: Any, **options: An
             kernel[grid](*arguments, **options)
 
 
-def tile_shape(width: int, widest: int = TILE, size: int = TILE) -> tuple[int, int]:
-    """The lines and columns of a tile of about `size` values, over a matrix of this width."""
-    columns = min(triton.next_power_of_2(max(width, 1)), widest)
+def tile_shape(width: int, max_columns: int = TILE, size: int = TILE) -> tuple[int, int]:
+    """The rows and columns of a tile of about `size` values, over a matrix of this width."""
+    columns = min(triton.next_power_of_2(max(width, 1)), max_columns)
     return max(size // columns, 1), columns
 
 
-def by_lines(matrix: Tensor) -> Tensor:
-    """The matrix with each line contiguous. Kernels take the stride between lines."""
+def row_major(matrix: Tensor) -> Tensor:
+    """The matrix with each row contiguous. Kernels take the row stride."""
     return matrix if matrix.stride(1) == 1 else matrix.clone(memory_format=torch.contiguous_format)
 
 
 @triton.jit
-def span(block, SIZE: tl.constexpr):
+def block_indices(block, SIZE: tl.constexpr):
     """The 64-bit indices in block number `block`."""
     return block.to(tl.int64) * SIZE + tl.arange(0, SIZE)
 

@@ -1,16 +1,16 @@
 # mypy: allow-untyped-defs, allow-incomplete-defs
-"""From ids to rows, and from rows to bags."""
+"""The forward pass of `nn.EmbeddingBag`: checks ids, maps them to rows, and sums each bag."""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from dlrm.kernels.gpu.launch import TILE, launch, span, store_rounded, tile_shape
-from dlrm.kernels.gpu.runs import sum_runs
+from dlrm.kernels.gpu.launch import TILE, block_indices, launch, store_rounded, tile_shape
+from dlrm.kernels.gpu.segment_sum import segment_sum
 
 BAG_TILE = {"BAGS": 32, "IDS": 32}
-"""Kernels that visit each id of each ragged bag take this many bags, and ids of each, at a time."""
+"""The tile of the kernels that loop over ragged bags: bags per program, and ids per iteration."""
 
 
 def locate(ids: Tensor, offsets: Tensor | None, table_starts: Tensor) -> Tensor:
@@ -25,34 +25,34 @@ def locate(ids: Tensor, offsets: Tensor | None, table_starts: Tensor) -> Tensor:
         grid = (triton.cdiv(len(offsets), BAG_TILE["BAGS"]),)
         arguments += offsets.contiguous(), bags, max(tables, 1)
         launch(_locate_ragged, grid, ids, *arguments, **BAG_TILE)
-    complaint = "an id lies outside its table, or offsets fall or leave the ids"
+    message = "an id lies outside its table, or offsets fall or leave the ids"
     if valid.is_cpu and not valid:
-        raise IndexError(complaint)
+        raise IndexError(message)
     # Triton's own assertions need its debug mode, which also checks every integer operation.
-    torch._assert_async(valid, complaint)
+    torch._assert_async(valid, message)
     return rows
 
 
 @triton.jit
-def _place(ids, starts, rows, valid, position, table, wanted):
+def _write_rows(ids, starts, rows, valid, position, table, active):
     """Writes each id's row, clamped into its table, and clears `valid` if that changed any."""
     start = tl.load(starts + table)
     stop = tl.load(starts + table + 1)
-    row = start + tl.load(ids + position, wanted, 0)
+    row = start + tl.load(ids + position, active, 0)
     clamped = tl.maximum(tl.minimum(row, stop - 1), start)
-    tl.store(rows + position, clamped, wanted)
-    _refuse(valid, wanted & ((row < start) | (row >= stop)))
+    tl.store(rows + position, clamped, active)
+    _flag_invalid(valid, active & ((row < start) | (row >= stop)))
 
 
 @triton.jit
-def _refuse(valid, wrong):
-    tl.store(valid + tl.full(wrong.shape, 0, tl.int32), 0, wrong)
+def _flag_invalid(valid, invalid):
+    tl.store(valid + tl.full(invalid.shape, 0, tl.int32), 0, invalid)
 
 
 @triton.jit
 def _locate_single(ids, starts, rows, valid, count, TABLES: tl.constexpr, IDS: tl.constexpr):
-    position = span(tl.program_id(0), IDS)
-    _place(ids, starts, rows, valid, position, position % TABLES, position < count)
+    position = block_indices(tl.program_id(0), IDS)
+    _write_rows(ids, starts, rows, valid, position, position % TABLES, position < count)
 
 
 @triton.jit
@@ -60,48 +60,48 @@ def _locate_ragged(
     ids, starts, rows, valid, count, offsets, bags,
     TABLES: tl.constexpr, BAGS: tl.constexpr, IDS: tl.constexpr,
 ):  # fmt: skip
-    bag = span(tl.program_id(0), BAGS)[:, None]
+    bag = block_indices(tl.program_id(0), BAGS)[:, None]
     start = tl.load(offsets + tl.minimum(bag, bags))
     stop = tl.load(offsets + tl.minimum(bag + 1, bags))
-    wrong = (start < 0) | (stop < start) | (stop > count)
-    _refuse(valid, wrong)
-    stop = tl.where(wrong, start, stop)
+    invalid = (start < 0) | (stop < start) | (stop > count)
+    _flag_invalid(valid, invalid)
+    stop = tl.where(invalid, start, stop)
     position = start + tl.arange(0, IDS)[None, :]
-    left = tl.max(stop - start)
-    while left > 0:
-        _place(ids, starts, rows, valid, position, bag % TABLES, position < stop)
+    remaining = tl.max(stop - start)
+    while remaining > 0:
+        _write_rows(ids, starts, rows, valid, position, bag % TABLES, position < stop)
         position += IDS
-        left -= IDS
+        remaining -= IDS
 
 
 def lookup(
     weight: Tensor, scales: Tensor | None, rows: Tensor, offsets: Tensor | None, dtype: torch.dtype
 ) -> Tensor:
     bags, dim = len(rows) if offsets is None else len(offsets) - 1, weight.shape[1]
-    summed = weight.new_empty((bags, dim), dtype=dtype)
+    pooled = weight.new_empty((bags, dim), dtype=dtype)
     # A bag of one has no loop to keep several loads in flight, so its tile is taller.
-    lines, columns = tile_shape(dim, size=TILE * (2 if offsets is None else 1))
-    grid = triton.cdiv(bags, lines), triton.cdiv(dim, columns)
+    tile_rows, columns = tile_shape(dim, size=TILE * (2 if offsets is None else 1))
+    grid = triton.cdiv(bags, tile_rows), triton.cdiv(dim, columns)
     inputs = (t if t is None else t.contiguous() for t in (weight, scales, rows, offsets))
-    launch(_lookup, grid, summed, *inputs, bags, len(weight), dim, lines, columns)
-    return summed
+    launch(_lookup, grid, pooled, *inputs, bags, len(weight), dim, tile_rows, columns)
+    return pooled
 
 
 @triton.jit
 def _lookup(
-    summed, weight, scales, rows, offsets, bags, row_limit,
+    pooled, weight, scales, rows, offsets, bags, row_limit,
     DIM: tl.constexpr, BAGS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
-    bag = span(tl.program_id(0), BAGS)
+    bag = block_indices(tl.program_id(0), BAGS)
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
-    inside = (bag < bags)[:, None] & (column < DIM)[None, :]
+    mask = (bag < bags)[:, None] & (column < DIM)[None, :]
     if offsets is None:
         row = tl.load(rows + bag, bag < bags, 0).to(tl.int64)
-        total = tl.load(weight + row[:, None] * DIM + column[None, :], inside, 0.0).to(tl.float32)
+        total = tl.load(weight + row[:, None] * DIM + column[None, :], mask, 0.0).to(tl.float32)
         if scales is not None:
             total *= tl.load(scales + row, bag < bags, 0.0)[:, None]
     else:
         start = tl.load(offsets + bag, bag < bags, 0)
         stop = tl.load(offsets + bag + 1, bag < bags, 0)
-        total = sum_runs(weight, scales, rows, 0, row_limit, start, stop, column, DIM)
-    store_rounded(summed + bag[:, None] * DIM + column[None, :], total, inside)
+        total = segment_sum(weight, scales, rows, 0, row_limit, start, stop, column, DIM)
+    store_rounded(pooled + bag[:, None] * DIM + column[None, :], total, mask)

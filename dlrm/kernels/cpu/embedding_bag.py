@@ -1,16 +1,16 @@
-"""Finding table rows, and summing them by bag."""
+"""The forward pass of `nn.EmbeddingBag`: checks ids, maps them to rows, and sums each bag."""
 
 import torch
 from torch import Tensor
 
 from dlrm.kernels.cpu.buffers import empty
-from dlrm.kernels.cpu.launch import Kernel, Outcome, Pointer, in_turn, inlined, share
-from dlrm.kernels.cpu.vectors import fma, load, prefetch, splat, store
+from dlrm.kernels.cpu.launch import Kernel, Pointer, Status, inlined, run_or_record, thread_range
+from dlrm.kernels.cpu.simd import fma, load, prefetch, splat, store
 
 _NO_OFFSETS = empty(0, dtype=torch.int64)
-"""Stands for None, so that ragged bags and single ids share their compiled kernels."""
+"""A null int64 pointer: None would be typed as fp32 and compile a second variant."""
 
-_FAULTS = {1: "offsets must rise, and stay within the ids", 2: "an id lies outside its table"}
+_ERRORS = {1: "offsets must rise, and stay within the ids", 2: "an id lies outside its table"}
 
 
 def bag_layout(ids: Tensor, offsets: Tensor | None) -> tuple[Tensor, int]:
@@ -26,8 +26,8 @@ def bag_start(offsets: Pointer, bag: int) -> int:
 
 
 @inlined
-def rows_ahead(dim: int) -> int:
-    """How early to prefetch a row, so that a few dozen cache lines are on their way."""
+def prefetch_distance(dim: int) -> int:
+    """How many rows ahead to prefetch, to keep a few dozen cache lines in flight."""
     return 8 + 512 // max(dim, 16)
 
 
@@ -39,40 +39,40 @@ def prefetch_row(matrix: Pointer, row: int, dim: int) -> None:
 
 
 @inlined
-def add_rows(
+def gather_sum(
     total: Pointer,
     matrix: Pointer,
     scales: Pointer,
     dim: int,
-    picks: Pointer,
+    indices: Pointer,
     start: int,
     stop: int,
     end: int,
     ahead: int,
 ) -> None:
-    """Writes the sum of the rows `picks[start:stop]`, and prefetches later picks up to `end`."""
+    """Writes the sum of the rows `indices[start:stop]`. Prefetches later ones, up to `end`."""
     # Four cache lines at a time where the row is that wide, then one at a time.
     wide_columns = dim // 64 * 64
     for column in range(0, wide_columns, 64):
         wide = splat(0.0, 64)
         for k in range(start, stop):
-            prefetch_row(matrix + picks[min(k + ahead, end - 1)] * dim + column, 0, 64)
-            values = load(matrix + picks[k] * dim + column, 64)
-            wide = fma(scales[picks[k]], values, wide) if scales else wide + values
+            prefetch_row(matrix + indices[min(k + ahead, end - 1)] * dim + column, 0, 64)
+            values = load(matrix + indices[k] * dim + column, 64)
+            wide = fma(scales[indices[k]], values, wide) if scales else wide + values
         store(total + column, wide)
     for column in range(wide_columns, dim, 16):
         narrow = splat(0.0, 16)
         for k in range(start, stop):
-            prefetch_row(matrix + picks[min(k + ahead, end - 1)] * dim + column, 0, 16)
-            some = load(matrix + picks[k] * dim + column, 16, dim - column)
-            narrow = fma(scales[picks[k]], some, narrow) if scales else narrow + some
+            prefetch_row(matrix + indices[min(k + ahead, end - 1)] * dim + column, 0, 16)
+            some = load(matrix + indices[k] * dim + column, 16, dim - column)
+            narrow = fma(scales[indices[k]], some, narrow) if scales else narrow + some
         store(total + column, narrow, dim - column)
 
 
 @Kernel
 def _locate(
     rows: Pointer,
-    fault: Pointer,
+    status: Pointer,
     ids: Pointer,
     count: int,
     offsets: Pointer,
@@ -81,13 +81,13 @@ def _locate(
     tables: int,
 ) -> None:
     if not 0 <= bag_start(offsets, 0) <= bag_start(offsets, bags) <= count:
-        fault[0] = 1
-    first, last = share(bags)
+        status[0] = 1
+    first, last = thread_range(bags)
     table = first % max(tables, 1)
     for bag in range(first, last):
         start, stop = bag_start(offsets, bag), bag_start(offsets, bag + 1)
         if not 0 <= start <= stop <= count:
-            fault[0] = 1
+            status[0] = 1
             return
         first_row, outside = table_starts[table], False
         size = table_starts[table + 1] - first_row
@@ -95,7 +95,7 @@ def _locate(
             outside |= (ids[k] < 0) | (ids[k] >= size)
             rows[k] = first_row + ids[k]
         if outside:
-            fault[0] = 2
+            status[0] = 2
         table = table + 1 if table + 1 < tables else 0
 
 
@@ -104,15 +104,15 @@ def locate(ids: Tensor, offsets: Tensor | None, table_starts: Tensor) -> Tensor:
     offsets, bags = bag_layout(ids, offsets)
     if bags < 0 or (bags and not tables):
         raise IndexError("the bags do not match the tables")
-    rows, fault = empty(count, dtype=torch.int64), Outcome()
-    _locate(count, rows, fault, ids.contiguous(), count, offsets, bags, table_starts, tables)
+    rows, status = empty(count, dtype=torch.int64), Status()
+    _locate(count, rows, status, ids.contiguous(), count, offsets, bags, table_starts, tables)
 
     def check() -> None:
-        found, fault.value = fault.value, 0
-        if found:
-            raise IndexError(_FAULTS[found])
+        code, status.value = status.value, 0
+        if code:
+            raise IndexError(_ERRORS[code])
 
-    in_turn(check)
+    run_or_record(check)
     return rows
 
 
@@ -126,11 +126,11 @@ def _lookup(
     offsets: Pointer,
     bags: int,
 ) -> None:
-    first, last = share(bags)
-    end, ahead = bag_start(offsets, last), rows_ahead(dim)
+    first, last = thread_range(bags)
+    end, ahead = bag_start(offsets, last), prefetch_distance(dim)
     for bag in range(first, last):
         start, stop = bag_start(offsets, bag), bag_start(offsets, bag + 1)
-        add_rows(sums + bag * dim, weight, scales, dim, rows, start, stop, end, ahead)
+        gather_sum(sums + bag * dim, weight, scales, dim, rows, start, stop, end, ahead)
 
 
 def lookup(

@@ -1,10 +1,10 @@
-"""The reference's keyed random bits, and dropout."""
+"""Dropout, and the counter-based random bits that stochastic rounding also uses."""
 
 import numpy as np
 from torch import Tensor
 
 from dlrm.kernels.cpu.buffers import empty
-from dlrm.kernels.cpu.launch import Kernel, Pointer, inlined, share
+from dlrm.kernels.cpu.launch import Kernel, Pointer, inlined, thread_range
 
 
 @inlined
@@ -16,7 +16,8 @@ def _mix(bits: int) -> int:
 
 
 @inlined
-def noise(key: int, row: int, column: int) -> int:
+def random_bits(key: int, row: int, column: int) -> int:
+    """32 bits that depend only on the arguments, and equal the reference kernels'."""
     return _mix(_mix(_mix(key) ^ row) + column)
 
 
@@ -24,12 +25,12 @@ def noise(key: int, row: int, column: int) -> int:
 def _dropout(
     y: Pointer, x: Pointer, samples: int, width: int, rate: float, key: Pointer, first_sample: int
 ) -> None:
-    threshold, kept, step_key = int(rate * 2**32), np.float32(1 - rate), key[0]
-    first, last = share(samples)
+    threshold, keep_probability, step_key = int(rate * 2**32), np.float32(1 - rate), key[0]
+    first, last = thread_range(samples)
     for sample in range(first, last):
         for column in range(width):
-            value = x[sample * width + column] / kept
-            dropped = noise(step_key, first_sample + sample, column) < threshold
+            value = x[sample * width + column] / keep_probability
+            dropped = random_bits(step_key, first_sample + sample, column) < threshold
             y[sample * width + column] = np.float32(0) if dropped else value
 
 

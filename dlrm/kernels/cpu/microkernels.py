@@ -1,11 +1,11 @@
-"""Small matrices that fit in the L1 cache: copying, transposing and multiplying them."""
+"""Register-level transposes and matrix products, for tiles that fit in the L1 cache."""
 
 from typing import Any
 
 from llvmlite import ir
 
 from dlrm.kernels.cpu.launch import Pointer, inlined
-from dlrm.kernels.cpu.vectors import Vector, fma, load, no_result, operation, shuffle, width_of
+from dlrm.kernels.cpu.simd import Vector, fma, load, returns_void, shuffle, simd_intrinsic, width_of
 
 FourRows = tuple[Vector, Vector, Vector, Vector]
 
@@ -15,7 +15,7 @@ def round_up(count: int, multiple: int) -> int:
     return (count + multiple - 1) // multiple * multiple
 
 
-@operation(no_result)
+@simd_intrinsic(returns_void)
 def _transpose_eight(builder: Any, out: Any, out_stride: Any, source: Any, stride: Any) -> None:
     def at(pointer: Any, stride: Any, row: int, column: int, width: int) -> Any:
         start = builder.add(builder.mul(stride, stride.type(row)), stride.type(column))
@@ -62,7 +62,7 @@ def _add_outer_product(sums: FourRows, left: Pointer, stride: int, right: Pointe
 
 
 @inlined
-def add_product_of_four_rows(
+def matmul_add_four_rows(
     sums: FourRows, left: Pointer, left_stride: int, right: Pointer, right_stride: int, depth: int
 ) -> FourRows:
     """`sums` [4, width] plus `left` [4, depth] times `right` [depth, width], in registers."""

@@ -32,7 +32,7 @@ class _VectorModel(models.PrimitiveModel):
         super().__init__(manager, vector, ir.VectorType(_FLOAT, vector.width))
 
 
-def operation(result: Callable[..., Any]) -> Callable[[Callable[..., Any]], Any]:
+def simd_intrinsic(result: Callable[..., Any]) -> Callable[[Callable[..., Any]], Any]:
     """Makes `emit(builder, *values)`, which writes LLVM instructions, callable from kernels.
 
     `result` gives the result's type from the arguments' types. Numbers arrive as int64 or fp32.
@@ -41,17 +41,17 @@ def operation(result: Callable[..., Any]) -> Callable[[Callable[..., Any]], Any]
     def define(emit: Callable[..., Any]) -> Any:
         def generate(context: Any, builder: Any, signature: Any, packed: Any) -> Any:
             values, given = [], cgutils.unpack_tuple(builder, packed[0])
-            for kind, value in zip(signature.args[0], given, strict=True):
-                if isinstance(kind, types.IntegerLiteral):
-                    value = _LONG(kind.literal_value)
-                elif isinstance(kind, types.Number):
-                    wanted = types.float32 if isinstance(kind, types.Float) else types.int64
-                    value = context.cast(builder, value, kind, wanted)
+            for arg_type, value in zip(signature.args[0], given, strict=True):
+                if isinstance(arg_type, types.IntegerLiteral):
+                    value = _LONG(arg_type.literal_value)
+                elif isinstance(arg_type, types.Number):
+                    wanted = types.float32 if isinstance(arg_type, types.Float) else types.int64
+                    value = context.cast(builder, value, arg_type, wanted)
                 values.append(value)
             return emit(builder, *values) or context.get_dummy_value()
 
-        def typed(_: Any, *kinds: Any) -> Any:
-            return result(*kinds)(types.StarArgTuple(kinds)), generate
+        def typed(_: Any, *arg_types: Any) -> Any:
+            return result(*arg_types)(types.StarArgTuple(arg_types)), generate
 
         return intrinsic(prefer_literal=True)(typed)
 
@@ -77,24 +77,24 @@ def _first_lanes(builder: Any, count: Any, width: int) -> Any:
     return builder.icmp_signed("<", limit.type(list(range(width))), limit)
 
 
-def _of_width(*kinds: Any) -> VectorType:
-    return VectorType(kinds[1].literal_value)
+def _of_width(*arg_types: Any) -> VectorType:
+    return VectorType(arg_types[1].literal_value)
 
 
-def _like_first(*kinds: Any) -> Any:
-    return kinds[0]
+def _like_first(*arg_types: Any) -> Any:
+    return arg_types[0]
 
 
-def no_result(*kinds: Any) -> Any:
+def returns_void(*arg_types: Any) -> Any:
     return types.void
 
 
-@operation(_of_width)
+@simd_intrinsic(_of_width)
 def splat(builder: Any, value: Any, width: Any) -> Any:
     return _broadcast(builder, value, width.constant)
 
 
-@operation(_of_width)
+@simd_intrinsic(_of_width)
 def load(builder: Any, pointer: Any, width: Any, count: Any = None) -> Any:
     """`width` values of fp32, bf16 or int8. If only `count` exist, the other lanes are zero."""
     lanes, stored = width.constant, pointer.type.pointee
@@ -120,7 +120,7 @@ def load(builder: Any, pointer: Any, width: Any, count: Any = None) -> Any:
     return values
 
 
-@operation(no_result)
+@simd_intrinsic(returns_void)
 def store(builder: Any, pointer: Any, values: Any, count: Any = None) -> None:
     """Writes `values` as fp32, or at most the first `count` of them."""
     if pointer.type.pointee != _FLOAT:
@@ -138,7 +138,7 @@ def store(builder: Any, pointer: Any, values: Any, count: Any = None) -> None:
             cgutils.raw_memcpy(builder, pointer, slot, count, 4)
 
 
-@operation(lambda *kinds: kinds[1])
+@simd_intrinsic(lambda *arg_types: arg_types[1])
 def fma(builder: Any, factor: Any, values: Any, addend: Any) -> Any:
     """`factor * values + addend`, where `factor` is a vector or a number."""
     lanes = values.type.count
@@ -146,73 +146,73 @@ def fma(builder: Any, factor: Any, values: Any, addend: Any) -> Any:
     return _call_llvm(builder, f"llvm.fmuladd.v{lanes}f32", values.type, factor, values, addend)
 
 
-@operation(_like_first)
+@simd_intrinsic(_like_first)
 def sqrt(builder: Any, values: Any) -> Any:
     return _call_llvm(builder, f"llvm.sqrt.v{values.type.count}f32", values.type, values)
 
 
-@operation(_like_first)
-def rectify(builder: Any, values: Any) -> Any:
+@simd_intrinsic(_like_first)
+def relu_lanes(builder: Any, values: Any) -> Any:
     """ReLU, which leaves NaN as it is."""
     zero = values.type(None)
     return builder.select(builder.fcmp_ordered("<", values, zero), zero, values)
 
 
-@operation(_like_first)
-def where_positive(builder: Any, values: Any, gate: Any) -> Any:
+@simd_intrinsic(_like_first)
+def where_positive(builder: Any, values: Any, condition: Any) -> Any:
     zero = values.type(None)
-    return builder.select(builder.fcmp_ordered(">", gate, zero), values, zero)
+    return builder.select(builder.fcmp_ordered(">", condition, zero), values, zero)
 
 
-@operation(lambda _: types.float32)
-def sum_lanes(builder: Any, values: Any) -> Any:
+@simd_intrinsic(lambda _: types.float32)
+def reduce_sum(builder: Any, values: Any) -> Any:
     while half := values.type.count // 2:
         halves = (list(range(start, start + half)) for start in (0, half))
         values = builder.fadd(*(shuffle(builder, values, values, lanes) for lanes in halves))
     return builder.extract_element(values, _INT(0))
 
 
-@operation(no_result)
+@simd_intrinsic(returns_void)
 def prefetch(builder: Any, pointer: Any) -> None:
     address = builder.bitcast(pointer, _BYTE.as_pointer())
     _call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), address, _INT(0), _INT(3), _INT(1))
 
 
-@operation(lambda _: _FLOATS)
-def stack_floats(builder: Any, count: Any) -> Any:
+@simd_intrinsic(lambda _: _FLOATS)
+def stack_alloc(builder: Any, count: Any) -> Any:
     """Uninitialized memory of a constant size on this thread's stack."""
     memory = cgutils.alloca_once(builder, _FLOAT, size=count.constant)
     memory.align = 64
     return memory
 
 
-@operation(lambda: _FLOATS)
+@simd_intrinsic(lambda: _FLOATS)
 def null(builder: Any) -> Any:
     return _FLOAT.as_pointer()(None)
 
 
-@operation(lambda _: types.CPointer(types.int64))
-def as_longs(builder: Any, pointer: Any) -> Any:
+@simd_intrinsic(lambda _: types.CPointer(types.int64))
+def as_int64(builder: Any, pointer: Any) -> Any:
     return builder.bitcast(pointer, _LONG.as_pointer())
 
 
-@operation(lambda _: types.int64)
+@simd_intrinsic(lambda _: types.int64)
 def nonzero_bits(builder: Any, values: Any) -> Any:
     """One bit for each of 64 values. NaN is not zero."""
     return builder.bitcast(builder.fcmp_unordered("!=", values, values.type(None)), _LONG)
 
 
-@operation(lambda _: types.int64)
-def count_bits(builder: Any, bits: Any) -> Any:
+@simd_intrinsic(lambda _: types.int64)
+def popcount(builder: Any, bits: Any) -> Any:
     return builder.ctpop(bits)
 
 
-@operation(lambda _: types.int64)
-def lowest_bit(builder: Any, bits: Any) -> Any:
+@simd_intrinsic(lambda _: types.int64)
+def trailing_zeros(builder: Any, bits: Any) -> Any:
     return builder.cttz(bits, cgutils.true_bit)
 
 
-@operation(lambda vector: types.IntegerLiteral(vector.width))
+@simd_intrinsic(lambda vector: types.IntegerLiteral(vector.width))
 def width_of(builder: Any, values: Any) -> Any:
     return _LONG(values.type.count)
 
@@ -220,8 +220,8 @@ def width_of(builder: Any, values: Any) -> Any:
 @templates.infer_global(operator.truth)
 @templates.infer_global(bool)
 class _PointerTruth(templates.AbstractTemplate):
-    def generic(self, kinds: Any, _: Any) -> Any:
-        return types.boolean(*kinds) if isinstance(kinds[0], types.CPointer) else None
+    def generic(self, arg_types: Any, _: Any) -> Any:
+        return types.boolean(*arg_types) if isinstance(arg_types[0], types.CPointer) else None
 
 
 @lower_builtin(operator.truth, types.CPointer)
@@ -233,8 +233,8 @@ def _is_not_null(context: Any, builder: Any, signature: Any, values: Any) -> Any
 def _define_operator(function: Callable[..., Any], instruction: str) -> None:
     @templates.infer_global(function)
     class Typing(templates.AbstractTemplate):
-        def generic(self, kinds: Any, _: Any) -> Any:
-            left, right = kinds
+        def generic(self, arg_types: Any, _: Any) -> Any:
+            left, right = arg_types
             if isinstance(left, VectorType) and left == right:
                 return left(left, right)
             if isinstance(left, types.CPointer) and instruction == "fadd":

@@ -1,0 +1,320 @@
+"""A GEMM that skips the left matrix's zeros, of which ReLU makes about half.
+
+The left matrix is first packed into square tiles, with a bit mask of each row's nonzeros. A row of
+the result then adds up only those rows of the right matrix that the mask picks, from a panel that
+stays in the L1 cache. Tiles with few zeros take a dense product.
+"""
+
+import torch
+from torch import Tensor
+
+from dlrm.kernels.cpu.buffers import scratch
+from dlrm.kernels.cpu.launch import Kernel, Pointer, barrier, inlined, thread_count, thread_range
+from dlrm.kernels.cpu.microkernels import matmul_add_four_rows, round_up, transpose
+from dlrm.kernels.cpu.simd import (
+    as_int64,
+    fma,
+    load,
+    nonzero_bits,
+    popcount,
+    prefetch,
+    relu_lanes,
+    splat,
+    stack_alloc,
+    store,
+    trailing_zeros,
+    where_positive,
+)
+
+_TILE = 64
+_TILE_AREA = _TILE * _TILE
+_EIGHT_ROWS = 8 * _TILE
+_PACKED_SIZE = _TILE_AREA + 2 * _TILE + 16
+"""The floats in a packed tile: its values, a 64-bit mask per row, and the count of nonzeros."""
+
+_PANEL = 128 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 64
+"""A panel's columns fill eight registers, which is what keeps two FMA units busy."""
+_STRIP = _PANEL // 4
+_PANEL_AREA = _TILE * _PANEL
+
+_BAND = 8
+"""How many row tiles at most share one copy of a panel, so that their sums fit in L2."""
+_BAND_AREA = _BAND * _PANEL_AREA
+
+
+@inlined
+def _tile_count(count: int) -> int:
+    return (count + _TILE - 1) // _TILE
+
+
+@inlined
+def _tile_size(count: int, tile: int) -> int:
+    return min(count - tile * _TILE, _TILE)
+
+
+@inlined
+def _mark_nonzeros(tile: Pointer, rows: int) -> None:
+    masks, count = as_int64(tile + _TILE_AREA), 0
+    for row in range(rows):
+        masks[row] = nonzero_bits(load(tile + row * _TILE, _TILE))
+        count += popcount(masks[row])
+    masks[_TILE] = count
+
+
+@inlined
+def _pack(
+    packed: Pointer,
+    packed_transposed: Pointer,
+    tile_sums: Pointer,
+    matrix: Pointer,
+    relu_output: Pointer,
+    rows: int,
+    columns: int,
+) -> None:
+    """Packs `matrix` [rows, columns] into tiles, zeroed where `relu_output` is not positive.
+
+    If `packed_transposed` is given, also packs the transpose and sums each tile's columns.
+    """
+    row_tiles, column_tiles = _tile_count(rows), _tile_count(columns)
+    first, last = thread_range(row_tiles * column_tiles)
+    while first < last:
+        i, left = first // column_tiles, first % column_tiles
+        right, height = min(left + last - first, column_tiles), _tile_size(rows, i)
+        first += right - left
+        for row in range(round_up(height, 8)):
+            for j in range(left, right):
+                values = splat(0.0, _TILE)
+                if row < height:
+                    at, width = (i * _TILE + row) * columns + j * _TILE, _tile_size(columns, j)
+                    values = load(matrix + at, _TILE, width)
+                    if relu_output:
+                        values = where_positive(values, load(relu_output + at, _TILE, width))
+                store(packed + (j * row_tiles + i) * _PACKED_SIZE + row * _TILE, values)
+        for j in range(left, right):
+            tile, width = packed + (j * row_tiles + i) * _PACKED_SIZE, _tile_size(columns, j)
+            _mark_nonzeros(tile, height)
+            if packed_transposed:
+                transposed_tile = packed_transposed + (i * column_tiles + j) * _PACKED_SIZE
+                transpose(transposed_tile, _TILE, tile, _TILE, height, width)
+                for row in range(width):
+                    for column in range(round_up(height, 8), _TILE, 8):
+                        store(transposed_tile + row * _TILE + column, splat(0.0, 8))
+                _mark_nonzeros(transposed_tile, width)
+                sums = splat(0.0, _TILE)
+                for row in range(height):
+                    sums += load(tile + row * _TILE, _TILE)
+                store(tile_sums + (i * column_tiles + j) * _TILE, sums)
+
+
+@inlined
+def _copy_panel(
+    panel: Pointer, source: Pointer, stride: int, depth: int, width: int, right_transposed: bool
+) -> None:
+    """Fills `depth` rows with `width` values each, and zeros after them."""
+    if right_transposed:
+        eight_rows = stack_alloc(_EIGHT_ROWS)
+        for column in range(_PANEL):
+            values = load(source + column * stride, _TILE, depth if column < width else 0)
+            store(eight_rows + column % 8 * _TILE, values)
+            if column % 8 == 7:
+                transpose(panel + (column - 7), _PANEL, eight_rows, _TILE, 8, depth)
+    else:
+        for k in range(depth):
+            store(panel + k * _PANEL, load(source + k * stride, _PANEL, width))
+
+
+@inlined
+def _matmul_add_tile(
+    out: Pointer,
+    out_stride: int,
+    addend: Pointer,
+    addend_stride: int,
+    tile: Pointer,
+    panel: Pointer,
+    height: int,
+    depth: int,
+    width: int,
+    relu: bool,
+    next_panel: Pointer,
+    prefetch_stride: int,
+) -> None:
+    """`out = addend + tile @ panel`: sparse below about 70% nonzeros, and otherwise dense.
+
+    Prefetches `next_panel` meanwhile, unless `prefetch_stride` is 0.
+    """
+    masks = as_int64(tile + _TILE_AREA)
+    if depth and 1.4 * masks[_TILE] * _PANEL < height * depth * round_up(width, _STRIP):
+        for row in range(height):
+            sums, mask = load(addend + row * addend_stride, _PANEL), masks[row]
+            if prefetch_stride:
+                for line in range(0, _TILE, 16):
+                    prefetch(next_panel + row * prefetch_stride + line)
+            while mask:
+                k = trailing_zeros(mask)
+                sums = fma(tile[row * _TILE + k], load(panel + k * _PANEL, _PANEL), sums)
+                mask &= mask - 1
+            store(out + row * out_stride, relu_lanes(sums) if relu else sums, width)
+        return
+    for row in range(0, height, 4):
+        for column in range(0, width, _STRIP):
+            if prefetch_stride:
+                for line in range(4):
+                    prefetch(next_panel + (row + line) * prefetch_stride + column)
+            start = addend + row * addend_stride + column
+            strips = (
+                load(start, _STRIP),
+                load(start + addend_stride, _STRIP),
+                load(start + 2 * addend_stride, _STRIP),
+                load(start + 3 * addend_stride, _STRIP),
+            )
+            left, right = tile + row * _TILE, panel + column
+            strips = matmul_add_four_rows(strips, left, _TILE, right, _PANEL, depth)
+            for r in range(4):
+                if row + r < height:
+                    strip = relu_lanes(strips[r]) if relu else strips[r]
+                    store(out + (row + r) * out_stride + column, strip, width - column)
+
+
+@inlined
+def _matmul_packed(
+    out: Pointer,
+    packed: Pointer,
+    right: Pointer,
+    right_transposed: bool,
+    bias: Pointer,
+    relu: bool,
+    rows: int,
+    depth: int,
+    columns: int,
+) -> None:
+    """`out` [rows, columns] = `packed` [rows, depth] @ `right` [depth, columns] + `bias`.
+
+    Each thread takes whole blocks of `out`: a band of rows by a panel of columns.
+    """
+    panel, band_sums = stack_alloc(_PANEL_AREA), stack_alloc(_BAND_AREA)
+    biases = stack_alloc(_PANEL)
+    row_tiles, depth_tiles, panels = (
+        _tile_count(rows),
+        max(_tile_count(depth), 1),
+        (columns + _PANEL - 1) // _PANEL,
+    )
+    bands = (row_tiles + _BAND - 1) // _BAND
+    # Uses more bands until the blocks divide evenly among the threads, or are plenty.
+    while (
+        bands < row_tiles
+        and bands * panels % thread_count()
+        and bands * panels < 8 * thread_count()
+    ):
+        bands += 1
+    first, last = thread_range(bands * panels)
+    for block in range(first, last):
+        band, column = block // panels, block % panels * _PANEL
+        top, bottom = row_tiles * band // bands, row_tiles * (band + 1) // bands
+        width = min(columns - column, _PANEL)
+        store(biases, load(bias + column, _PANEL, width) if bias else splat(0.0, _PANEL))
+        for k in range(depth_tiles):
+            length, is_last = _tile_size(depth, k), k == depth_tiles - 1
+            corner = (
+                column * depth + k * _TILE if right_transposed else k * _TILE * columns + column
+            )
+            stride = depth if right_transposed else columns
+            _copy_panel(panel, right + corner, stride, length, width, right_transposed)
+            for i in range(top, bottom):
+                sums = band_sums + (i - top) * _PANEL_AREA
+                _matmul_add_tile(
+                    out + i * _TILE * columns + column if is_last else sums,
+                    columns if is_last else _PANEL,
+                    sums if k else biases,
+                    _PANEL if k else 0,
+                    packed + (k * row_tiles + i) * _PACKED_SIZE,
+                    panel,
+                    _tile_size(rows, i),
+                    length,
+                    width if is_last else round_up(width, _STRIP),
+                    relu if is_last else False,
+                    right + corner + (_TILE if right_transposed else _TILE * columns),
+                    stride if i == bottom - 1 and not is_last else 0,
+                )
+
+
+@Kernel
+def _gemm(
+    packed: Pointer,
+    left: Pointer,
+    relu_output: Pointer,
+    rows: int,
+    depth: int,
+    columns: int,
+    out: Pointer,
+    right: Pointer,
+    right_transposed: bool,
+    bias: Pointer,
+    relu: bool,
+    weight_grad: Pointer,
+    x: Pointer,
+    bias_grad: Pointer,
+) -> None:
+    """`out = left @ right + bias`, `weight_grad = left.T @ x` and `bias_grad = left.sum(0)`.
+
+    A null output is skipped. `left` [rows, depth] is packed once for all three.
+    """
+    row_tiles, column_tiles = _tile_count(rows), _tile_count(depth)
+    packed_transposed, tile_sums = (
+        packed + row_tiles * column_tiles * _PACKED_SIZE,
+        packed + 2 * row_tiles * column_tiles * _PACKED_SIZE,
+    )
+    _pack(
+        packed,
+        packed_transposed if weight_grad else weight_grad,
+        tile_sums,
+        left,
+        relu_output,
+        rows,
+        depth,
+    )
+    barrier()
+    first, last = thread_range(column_tiles if bias_grad else 0)
+    for j in range(first, last):
+        sums = splat(0.0, _TILE)
+        for i in range(row_tiles):
+            sums += load(tile_sums + (i * column_tiles + j) * _TILE, _TILE)
+        store(bias_grad + j * _TILE, sums, _tile_size(depth, j))
+    # A loop, so that the large inlined body is compiled once for both products.
+    for _ in range(2):
+        if out:
+            _matmul_packed(out, packed, right, right_transposed, bias, relu, rows, depth, columns)
+        out, packed, right, rows, depth = weight_grad, packed_transposed, x, depth, rows
+
+
+def _workspace(rows: int, depth: int, copies: int) -> Tensor:
+    return scratch(-(-rows // _TILE) * -(-depth // _TILE) * copies * (_PACKED_SIZE + _TILE))
+
+
+def forward(y: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, relu: bool) -> None:
+    """`y = x @ weight.T + bias`, then ReLU if asked."""
+    (rows, depth), columns = x.shape, weight.shape[0]
+    _gemm(
+        rows * depth * columns // 32,
+        *(_workspace(rows, depth, 1), x, None, rows, depth, columns),
+        *(y, weight, True, bias, relu),
+        *(None, None, None),
+    )
+
+
+def backward(
+    x_grad: Tensor | None,
+    weight_grad: Tensor,
+    bias_grad: Tensor | None,
+    grad: Tensor,
+    relu_output: Tensor | None,
+    x: Tensor,
+    weight: Tensor,
+) -> None:
+    """With `g` as `grad` masked by `relu_output > 0`: `g @ weight`, `g.T @ x` and `g.sum(0)`."""
+    (rows, depth), columns = grad.shape, x.shape[1]
+    _gemm(
+        rows * depth * columns // 16,
+        *(_workspace(rows, depth, 2), grad, relu_output, rows, depth, columns),
+        *(x_grad, weight, False, None, False),
+        *(weight_grad, x, bias_grad),
+    )
