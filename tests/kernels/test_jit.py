@@ -5,12 +5,10 @@ import sys
 
 from tests.runs import ROOT
 
-PREPARE_AND_RUN_A_KERNEL = """
-import atexit, sys, torch
-from dlrm.cli import main
-from dlrm.kernels import cpu
-atexit.register(lambda: print(cpu.dropout(torch.ones(1, 1), 0.0, torch.tensor(0), 0)))
-main(sys.argv[1:])
+TRAIN_AND_PREDICT = """
+import sys, dlrm
+dlrm.train(train=sys.argv[1], label="click", out="run", max_steps=2, device="cpu")
+print(dlrm.__file__, len(dlrm.load("run").predict(sys.argv[1])))
 """
 
 
@@ -25,10 +23,9 @@ def test_a_read_only_install_and_home_work_with_one_warning(tmp_path, log):
     for name in "NUMBA_CACHE_DIR", "XDG_CACHE_HOME":
         environment.pop(name, None)
 
-    arguments = ["prepare", "--train", log, "--label=click", "--out=store"]
-    command = [sys.executable, "-c", PREPARE_AND_RUN_A_KERNEL, *arguments]
+    command = [sys.executable, "-c", TRAIN_AND_PREDICT, log]
     done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    assert (tmp_path / "store/store.json").exists()
-    assert "tensor([[1.]])" in done.stdout
+    assert done.stdout.splitlines()[-1] == f"{package / '__init__.py'} 600"
+    assert "numba kernels" in done.stderr
     assert done.stderr.count("NUMBA_CACHE_DIR") == 1

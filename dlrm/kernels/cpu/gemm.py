@@ -16,6 +16,7 @@ from dlrm.kernels.cpu.simd import (
     fma,
     load,
     nonzero_bits,
+    null,
     popcount,
     prefetch,
     relu_lanes,
@@ -193,18 +194,11 @@ def _matmul_packed(
     """
     panel, band_sums = stack_alloc(_PANEL_AREA), stack_alloc(_BAND_AREA)
     biases = stack_alloc(_PANEL)
-    row_tiles, depth_tiles, panels = (
-        _tile_count(rows),
-        max(_tile_count(depth), 1),
-        (columns + _PANEL - 1) // _PANEL,
-    )
-    bands = (row_tiles + _BAND - 1) // _BAND
+    row_tiles, depth_tiles = _tile_count(rows), max(_tile_count(depth), 1)
+    bands, panels = (row_tiles + _BAND - 1) // _BAND, (columns + _PANEL - 1) // _PANEL
     # Uses more bands until the blocks divide evenly among the threads, or are plenty.
-    while (
-        bands < row_tiles
-        and bands * panels % thread_count()
-        and bands * panels < 8 * thread_count()
-    ):
+    threads = thread_count()
+    while bands < row_tiles and bands * panels % threads and bands * panels < 8 * threads:
         bands += 1
     first, last = thread_range(bands * panels)
     for block in range(first, last):
@@ -259,19 +253,9 @@ def _gemm(
     A null output is skipped. `left` [rows, depth] is packed once for all three.
     """
     row_tiles, column_tiles = _tile_count(rows), _tile_count(depth)
-    packed_transposed, tile_sums = (
-        packed + row_tiles * column_tiles * _PACKED_SIZE,
-        packed + 2 * row_tiles * column_tiles * _PACKED_SIZE,
-    )
-    _pack(
-        packed,
-        packed_transposed if weight_grad else weight_grad,
-        tile_sums,
-        left,
-        relu_output,
-        rows,
-        depth,
-    )
+    size = row_tiles * column_tiles * _PACKED_SIZE
+    packed_transposed, tile_sums = packed + size if weight_grad else null(), packed + 2 * size
+    _pack(packed, packed_transposed, tile_sums, left, relu_output, rows, depth)
     barrier()
     first, last = thread_range(column_tiles if bias_grad else 0)
     for j in range(first, last):

@@ -86,18 +86,10 @@ def _sum_carries(
 
 @triton.jit
 def _sum_groups(
-    carries,
-    starts,
-    bags,
-    values,
-    first_bag,
-    bag_count,
-    chunks,
-    group,
-    real,
-    column,
+    carries, starts, bags, values, first_bag, bag_count, chunks, group, real, column,
     DIM: tl.constexpr,
-):
+):  # fmt: skip
+    """Each group's summed gradient, as fp32 [groups, columns]."""
     start = tl.load(starts + group, real, 0)
     stop = tl.load(starts + group + 1, real, 0)
     first_chunk = start // _CHUNK + 1
