@@ -27,7 +27,7 @@ class StepTime(NamedTuple):
 class TimedWorld(World):
     """A world that times steps, and how long its device waits in collectives during each.
 
-    A GPU's moments are events in its stream: the host runs ahead, and waits once for a whole turn.
+    On a GPU the timestamps are CUDA events, so the host synchronizes only before and after a trial.
     """
 
     def __init__(self, world: World) -> None:
@@ -36,21 +36,21 @@ class TimedWorld(World):
 
     def time(self, works: Sequence[Work], batches: Iterable[Batch]) -> list[StepTime]:
         """Runs each work on its batch, once all devices are ready."""
-        self._drain()
+        self._synchronize()
         self.highest()
-        moments, start = [], self._now()
+        timestamps, start = [], self._now()
         for work, batch in zip(works, batches, strict=True):
             self._waits, sent = [], self.bytes_sent
             arrived = self._now()
             work.run(batch)
             end = self._now()
-            moments.append((start, arrived, end, self._waits, self.bytes_sent - sent))
+            timestamps.append((start, arrived, end, self._waits, self.bytes_sent - sent))
             start = end
         self._waits = []
-        self._drain()
+        self._synchronize()
         return [
             StepTime(_ms(start, end), _ms(start, arrived), sum(_ms(*wait) for wait in waits), sent)
-            for start, arrived, end, waits, sent in moments
+            for start, arrived, end, waits, sent in timestamps
         ]
 
     @contextmanager
@@ -67,7 +67,7 @@ class TimedWorld(World):
         event.record(torch.cuda.current_stream(self.device))
         return event
 
-    def _drain(self) -> None:
+    def _synchronize(self) -> None:
         if self.device.type == "cuda":
             torch.cuda.synchronize(self.device)
 
@@ -77,15 +77,15 @@ def _ms(start: Any, end: Any) -> float:
 
 
 class MemoryMeter:
-    """One system's memory, in a process that holds several: all growth while it is at work."""
+    """One system's memory in a process that holds several: the growth inside `measuring`."""
 
     def __init__(self, device: torch.device) -> None:
-        self.device, self._held = device, 0
+        self.device, self._retained_bytes = device, 0
         self.peak_bytes: int | None = None
-        """The most it held during the last `watching`. On a CPU, only Linux can tell."""
+        """The peak during the last `measuring`. None on a CPU outside Linux."""
 
     @contextmanager
-    def watching(self) -> Iterator[None]:
+    def measuring(self) -> Iterator[None]:
         if self.device.type != "cuda" and not _CLEAR_PEAK.exists():
             yield
             return
@@ -93,11 +93,11 @@ class MemoryMeter:
         if self.device.type == "cuda":
             torch.cuda.reset_peak_memory_stats(self.device)
         else:
-            _CLEAR_PEAK.write_text("5")
+            _CLEAR_PEAK.write_text("5")  # Resets VmHWM, the peak resident size.
         yield
         after, peak = self._current_and_peak()
-        self.peak_bytes = max(self._held + peak - before, 0)
-        self._held += after - before
+        self.peak_bytes = max(self._retained_bytes + peak - before, 0)
+        self._retained_bytes += after - before
 
     def _current_and_peak(self) -> tuple[int, int]:
         if self.device.type == "cuda":

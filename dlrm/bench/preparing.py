@@ -48,7 +48,7 @@ def make_log(form: str, rows: int, folder: Path) -> Path:
 def time_form(
     form: str, rows: int, folder: Path, repeats: int, settings: list[str], compare: bool
 ) -> Timing:
-    """Medians of turns taken in alternation. Arrow's turn needs memory for the whole file."""
+    """Medians of alternating trials. Arrow's read needs memory for the whole file."""
     path, ours, peaks, theirs = make_log(form, rows, folder), [], [], []
     for _ in range(repeats):
         seconds, peak = _time_prepare(path, folder / "store", settings)

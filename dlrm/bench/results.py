@@ -7,11 +7,12 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from dlrm.bench.plan import Mode
-from dlrm.memory.accounts import format_bytes, format_table
+from dlrm.memory.accounts import format_bytes
+from dlrm.text_table import format_table
 
 
 class Row(BaseModel):
-    """One system in one case, on its slowest device. What cannot be told of a system is None."""
+    """One system in one case, on its slowest device. What cannot be measured is None."""
 
     system: str
     mode: Mode
@@ -68,14 +69,14 @@ def to_table(rows: Sequence[Row]) -> str:
 def plot(rows: Sequence[Row], path: Path) -> None:
     """Time and rate against batch size: a column for each mode, a line per system and count."""
     from matplotlib.figure import Figure
+    from matplotlib.ticker import LogLocator
 
     modes, systems, counts = (
         list(dict.fromkeys(getattr(row, key) for row in rows))
         for key in ("mode", "system", "devices")
     )
-    sizes = sorted({row.batch_size for row in rows})
-    figure = Figure(figsize=(2.5 + 4 * len(modes), 7), layout="constrained")
-    panels = figure.subplots(2, len(modes), sharex=True, squeeze=False)
+    figure = Figure(figsize=(2.5 + 4 * len(modes), 6), layout="constrained")
+    panels = figure.subplots(2, len(modes), sharex="col", squeeze=False)
     for mode, system, devices in dict.fromkeys((r.mode, r.system, r.devices) for r in rows):
         line = [r for r in rows if (r.mode, r.system, r.devices) == (mode, system, devices)]
         line.sort(key=lambda row: row.batch_size)
@@ -92,10 +93,14 @@ def plot(rows: Sequence[Row], path: Path) -> None:
         rates.plot(batches, [row.samples_per_s for row in line], **style)
         times.set(title=f"{mode} on {line[0].device}", ylabel="ms per step", yscale="log")
         rates.set(xlabel="global batch size", ylabel="samples per second", xscale="log")
-    for panel in panels.flat:
+    for panel, mode in zip(panels.flat, modes * 2, strict=True):
+        sizes = sorted({row.batch_size for row in rows if row.mode == mode})
         panel.set_xticks(sizes, [f"{size:,}" for size in sizes])
-        panel.set_xticks([], minor=True)
-        panel.grid(alpha=0.3, which="both")
+        panel.minorticks_off()
+        panel.grid(alpha=0.3)
+    for panel in panels[0]:
+        panel.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+        panel.yaxis.set_major_formatter("{x:g}")
     for panel in panels[1]:
         panel.set_ylim(bottom=0)
         panel.yaxis.set_major_formatter("{x:,.0f}")

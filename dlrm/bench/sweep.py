@@ -18,5 +18,5 @@ def benchmark(shape: InputShape, config: Config, plan: Plan) -> list[Row]:
     return [
         Row.model_validate(row)
         for devices in plan.devices
-        for row in launch("dlrm.bench.session:run", job, devices, config.device, stall_seconds)
+        for row in launch("dlrm.bench.runner:run", job, devices, config.device, stall_seconds)
     ]

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from dlrm.batch import Batch, InputShape
 
-_SCATTER = 2_654_435_761
+_PERMUTATION_PRIME = 2_654_435_761
 """A prime above any table's size, so that multiplying by it permutes the rows."""
 
 
@@ -24,21 +24,21 @@ class SyntheticBatches:
         self._generator = torch.Generator(device).manual_seed(seed)
         self._rows = torch.tensor([table.rows for table in shape.tables], device=device).long()
         self._means = torch.tensor([table.ids_per_bag for table in shape.tables], device=device)
-        self._single = not shape.tables or (not ragged and bool((self._means == 1).all()))
+        self._one_id_per_bag = not shape.tables or (not ragged and bool((self._means == 1).all()))
         self._slopes = (self._random(shape.dense) - 0.5) * 12 / max(shape.dense, 1) ** 0.5
 
     def draw(self, samples: int) -> Batch:
         tables = len(self.shape.tables)
         dense = self._random(samples, self.shape.dense)
-        if self._single:
+        if self._one_id_per_bag:
             ids, offsets = self._ids(self._rows.expand(samples, tables)), None
             effects = ids.float().cos().sum(1)
         else:
-            chance = self._random(samples, tables)
+            uniform = self._random(samples, tables)
             lengths = (
-                chance * (2 * self._means + 1)
+                uniform * (2 * self._means + 1)
                 if self.ragged
-                else self._means + chance.clamp(max=0.999)
+                else self._means + uniform.clamp(max=0.999)
             )
             lengths = lengths.long()
             offsets = torch.nn.functional.pad(lengths.flatten().cumsum(0), (1, 0))
@@ -51,11 +51,11 @@ class SyntheticBatches:
 
     def _ids(self, rows: Tensor) -> Tensor:
         """One id for each table size in `rows`."""
-        chance = self._random(*rows.shape, dtype=torch.float64)
+        uniform = self._random(*rows.shape, dtype=torch.float64)
         if self.uniform:
-            return (chance * rows).int()
-        popularity = (chance * rows.double().log1p()).exp().long()
-        return (popularity * _SCATTER % rows).int()
+            return (uniform * rows).int()
+        popularity = (uniform * rows.double().log1p()).exp().long()
+        return (popularity * _PERMUTATION_PRIME % rows).int()
 
     def _random(self, *size: int, dtype: torch.dtype = torch.float32) -> Tensor:
         return torch.rand(size, generator=self._generator, device=self.device, dtype=dtype)

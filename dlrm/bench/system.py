@@ -1,4 +1,4 @@
-"""What the benchmark asks of each thing that it times."""
+"""The interface of a system under test: our trainer or a peer."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -16,7 +16,7 @@ class UnsupportedError(Exception):
 
 class Work(NamedTuple):
     batch: Batch
-    """The batch in the layout that the system likes best. Getting it there is not timed."""
+    """The batch in the system's own layout. The conversion is not timed."""
     run: Callable[[Batch], Tensor]
     """One step on that batch, once it is on the device. Scoring returns this device's share."""
 
@@ -25,7 +25,7 @@ class System(ABC):
     name: str
 
     def variants(self, mode: Mode) -> tuple[str | None, ...]:
-        """Ways to run it. All are timed, and the fastest is reported."""
+        """Modes such as eager and compiled. All are timed, and the fastest is reported."""
         return (None,)
 
     @abstractmethod
@@ -33,4 +33,4 @@ class System(ABC):
         """One step's work on a global batch."""
 
     def close(self) -> None:  # noqa: B027
-        """Undoes what it changed in the process."""
+        """Releases process-wide state, such as a process group."""

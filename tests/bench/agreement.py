@@ -6,7 +6,7 @@ import torch
 
 from dlrm.batch import InputShape, TableShape
 from dlrm.bench.ours import Ours
-from dlrm.bench.peers.pytorch import PyTorch, PyTorchPerTable, averaged
+from dlrm.bench.peers.pytorch import PyTorch, PyTorchPerTable, all_reduce_sparse_mean
 from dlrm.bench.plan import Plan
 from dlrm.bench.synthetic import SyntheticBatches
 from dlrm.config import load_config
@@ -76,5 +76,7 @@ def compare_all(world, _):
     results = {name: compare(world, overrides) for name, overrides in CASES.items()}
     if world.size == 2:
         whole = torch.tensor([[[1.0], [0], [0]], [[2.0], [4], [6]]])
-        results["averaged"] = averaged(whole[world.rank].to_sparse(1)).to_dense().tolist()
+        results["averaged"] = (
+            all_reduce_sparse_mean(whole[world.rank].to_sparse(1)).to_dense().tolist()
+        )
     return results

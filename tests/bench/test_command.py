@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from dlrm.batch import InputShape, TableShape
-from dlrm.bench import session
+from dlrm.bench import runner
 from dlrm.bench.plan import Plan
 from dlrm.bench.sweep import benchmark
 from dlrm.cli import main
@@ -86,7 +86,7 @@ def test_peak_memory_is_within_a_tenth_of_the_report():
 
 
 def test_a_missing_peer_is_named_and_the_rest_are_timed(output, monkeypatch, caplog):
-    monkeypatch.setitem(sys.modules, session._PEERS["torchrec"].split(":")[0], None)
+    monkeypatch.setitem(sys.modules, runner._PEERS["torchrec"].split(":")[0], None)
     table = output("--peers", "--mode", "predict", "--batch-size", "4")
     assert [line.split()[0] for line in table.splitlines()[2:]] == ["dlrm", "pytorch", "floor"]
     assert "torchrec is left out" in caplog.text

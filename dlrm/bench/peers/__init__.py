@@ -1,1 +1,1 @@
-"""What we compare with. Only these may use `torch.distributed` on their own."""
+"""The baselines. Unlike the rest of the package, they call `torch.distributed` directly."""

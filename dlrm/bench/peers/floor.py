@@ -13,12 +13,12 @@ from dlrm.model import Linear
 from dlrm.parallel.graphs import replayed
 from dlrm.parallel.replica import Replica
 
-Product = tuple[Tensor, Tensor, Tensor]
-"""Two factors, and where their product goes."""
+Matmul = tuple[Tensor, Tensor, Tensor]
+"""The `left`, `right` and `out` of one `torch.mm`."""
 
 
 class Floor(System):
-    """Each layer's forward product, and in training its two backward ones, into ready outputs."""
+    """Each layer's forward matmul, and in training its backward ones, into preallocated outputs."""
 
     name = "floor"
 
@@ -33,10 +33,10 @@ class Floor(System):
         nothing = Batch(batch.dense[:0], batch.ids[:0])
         return Work(nothing, self._runner(mode, share.stop - share.start))
 
-    def products(self, mode: Mode, samples: int) -> list[Product]:
+    def products(self, mode: Mode, samples: int) -> list[Matmul]:
         matrix = functools.partial(torch.randn, dtype=self.dtypes[mode], device=self.world.device)
-        forward: list[Product] = []
-        backward: list[Product] = []
+        forward: list[Matmul] = []
+        backward: list[Matmul] = []
         for inputs, outputs in self.sizes:
             x, y = matrix(samples, inputs), matrix(samples, outputs)
             weight = matrix(outputs, inputs)

@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from dlrm.batch import Batch
 from dlrm.bench.ours import own_share
-from dlrm.bench.peers.trainer import Trainer, by_table
+from dlrm.bench.peers.trainer import Trainer, to_table_major
 from dlrm.bench.plan import Mode
 from dlrm.bench.system import Work
 from dlrm.kernels.interface import ADAGRAD_EPSILON
@@ -20,7 +20,7 @@ from dlrm.parallel.replica import Replica
 
 
 class PyTorch(Trainer):
-    """All tables in one matrix, looked up in one call: the fastest way that we know to write it."""
+    """All tables in one matrix, looked up in one call, with a sparse gradient."""
 
     name = "pytorch"
 
@@ -51,11 +51,13 @@ class PyTorch(Trainer):
         else:
             self.networks["traced"] = _Traced(self.network)
         # NCCL has no sparse all-reduce, so on GPUs DDP gets the network alone.
-        self.gathers = world.size > 1 and dist.get_backend() == "nccl"
+        self.gathers_sparse_grads = world.size > 1 and dist.get_backend() == "nccl"
         if world.size > 1:
-            held = _Caller([self.network] if self.gathers else [self.network, *tables])
+            wrapped = _DDPRoot(
+                [self.network] if self.gathers_sparse_grads else [self.network, *tables]
+            )
             self.parallel = DistributedDataParallel(
-                held, init_sync=False, gradient_as_bucket_view=True
+                wrapped, init_sync=False, gradient_as_bucket_view=True
             )
 
     def variants(self, mode: Mode) -> tuple[str | None, ...]:
@@ -93,13 +95,15 @@ class PyTorch(Trainer):
                 return self.parallel(lambda: network(batch.dense, lookup(batch)))
             return network(batch.dense, lookup(batch))
 
-        return Work(encoded, self.runner(mode, len(batch), logits))
+        return Work(encoded, self.step_function(mode, len(batch), logits))
 
     @torch.no_grad()
     def update_tables(self) -> None:
         for number, weight in enumerate(self.weights):
             assert weight.grad is not None
-            grad, weight.grad = averaged(weight.grad) if self.gathers else weight.grad, None
+            grad, weight.grad = weight.grad, None
+            if self.gathers_sparse_grads:
+                grad = all_reduce_sparse_mean(grad)
             if not self.states:
                 weight.add_(grad, alpha=-self.table_lr)
                 continue
@@ -123,7 +127,7 @@ class PyTorchPerTable(PyTorch):
         return [matrix[span] for span in self.spans.values()]
 
     def encode(self, batch: Batch) -> tuple[Batch, Callable[[Batch], Tensor]]:
-        encoded, counts = by_table(batch, len(self.weights))
+        encoded, counts = to_table_major(batch, len(self.weights))
         assert encoded.offsets is not None
         lengths = encoded.offsets.diff().view(len(counts), len(batch))
 
@@ -144,31 +148,31 @@ class _Traced:
 
     def __call__(self, dense: Tensor, bags: Tensor) -> Tensor:
         if len(dense) not in self._frozen:
-            with warnings.catch_warnings(action="ignore"):  # That the batch size is baked in.
+            with warnings.catch_warnings(action="ignore"):  # Tracing warns of the fixed batch size.
                 traced = torch.jit.trace(self._network, (dense, bags))
                 self._frozen[len(dense)] = torch.jit.freeze(traced)
         with torch.inference_mode():
             return self._frozen[len(dense)](dense, bags)
 
 
-class _Caller(nn.Module):
-    """Shows DDP the parameters that a forward pass will use."""
+class _DDPRoot(nn.Module):
+    """The module that DDP wraps: it owns the parameters, and `forward` runs any closure."""
 
-    def __init__(self, held: list[nn.Module]) -> None:
+    def __init__(self, wrapped: list[nn.Module]) -> None:
         super().__init__()
-        self.held = nn.ModuleList(held)
+        self.wrapped = nn.ModuleList(wrapped)
 
     def forward(self, compute: Callable[[], Tensor]) -> Tensor:
         return compute()
 
 
-def averaged(grad: Tensor) -> Tensor:
+def all_reduce_sparse_mean(grad: Tensor) -> Tensor:
     """The mean of all ranks' sparse gradients, through dense all-gathers."""
     grad, size = grad.coalesce(), dist.get_world_size()
     rows, values = grad.indices()[0], grad.values() / size
-    most = rows.new_tensor(len(rows))
-    dist.all_reduce(most, dist.ReduceOp.MAX)
-    padding = int(most) - len(rows)
+    max_rows = rows.new_tensor(len(rows))
+    dist.all_reduce(max_rows, dist.ReduceOp.MAX)
+    padding = int(max_rows) - len(rows)
     gathered = []
     for part in functional.pad(rows, (0, padding)), functional.pad(values, (0, 0, 0, padding)):
         gathered.append(part.new_empty(size, *part.shape))

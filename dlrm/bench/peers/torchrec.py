@@ -1,4 +1,4 @@
-"""TorchRec at its fastest: tables sharded whole, with the optimizer fused into their backward."""
+"""TorchRec with table-wise sharding, and the optimizer fused into the backward pass."""
 
 import itertools
 import logging
@@ -18,13 +18,13 @@ from torchrec.distributed.types import ShardingPlan
 from dlrm.batch import Batch
 from dlrm.bench.ours import own_share
 from dlrm.bench.peers.network import Network
-from dlrm.bench.peers.trainer import Trainer, by_table
+from dlrm.bench.peers.trainer import Trainer, to_table_major
 from dlrm.bench.plan import Mode
 from dlrm.bench.system import UnsupportedError, Work
 from dlrm.kernels.interface import ADAGRAD_EPSILON
 from dlrm.parallel.replica import Replica
 
-# TorchRec calls two of torch's deprecated interfaces, which nobody reading a benchmark can mend.
+# Silences warnings about two deprecated torch interfaces that TorchRec calls.
 warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated")
 logging.getLogger("torch.fx._symbolic_trace").setLevel(logging.ERROR)
 
@@ -84,7 +84,7 @@ class TorchRec(Trainer):
                 "eps": ADAGRAD_EPSILON,
             }
         )
-        # Dealing the tables out by size, back and forth, evens out both lookups and memory.
+        # Tables go to ranks by size in snake order, which balances lookups and memory.
         ranks = itertools.cycle([*range(world.size), *reversed(range(world.size))])
         by_size = sorted(configs, key=lambda table: -table.num_embeddings)
         owners = {table.name: rank for table, rank in zip(by_size, ranks, strict=False)}
@@ -116,10 +116,10 @@ class TorchRec(Trainer):
     def work(self, mode: Mode, batch: Batch, variant: str | None = None) -> Work:
         if len(batch) < self.world.size:
             raise UnsupportedError("some device would get no sample")
-        encoded, counts = by_table(own_share(batch, self.world), len(self.keys))
+        encoded, counts = to_table_major(own_share(batch, self.world), len(self.keys))
         assert encoded.offsets is not None
-        # All that a loader can work out ahead, it has.
-        known = {
+        # Metadata that a data loader would precompute, so it is not timed.
+        precomputed = {
             "lengths": encoded.offsets.diff(),
             "stride": len(encoded),
             "length_per_key": counts,
@@ -128,10 +128,10 @@ class TorchRec(Trainer):
         }
 
         def logits(batch: Batch) -> Tensor:
-            features = KeyedJaggedTensor(self.keys, batch.ids, offsets=batch.offsets, **known)
+            features = KeyedJaggedTensor(self.keys, batch.ids, offsets=batch.offsets, **precomputed)
             return self.parallel(batch.dense, features)
 
-        return Work(encoded, self.runner(mode, len(batch), logits))
+        return Work(encoded, self.step_function(mode, len(batch), logits))
 
     def close(self) -> None:
         if self._owns_group:

@@ -1,4 +1,4 @@
-"""What the peers that train our model have in common."""
+"""The base class of the PyTorch and TorchRec peers."""
 
 from collections.abc import Callable
 
@@ -13,7 +13,7 @@ from dlrm.bench.plan import Mode
 from dlrm.bench.system import System, UnsupportedError
 from dlrm.parallel.replica import Replica
 
-_ROWS_AT_ONCE = 2**16
+_COPY_BLOCK_ROWS = 2**16
 
 
 class Trainer(System):
@@ -40,15 +40,15 @@ class Trainer(System):
         values: dict[str, Tensor] = {f"tables/{name}": rows for name, rows in tables.items()}
         values |= {key.replace(".", "/"): value for key, value in self.network.named_parameters()}
         for name, value in replica.weights().items():
-            for start in range(0, value.shape[0], _ROWS_AT_ONCE):
-                block = value.read(start, min(start + _ROWS_AT_ONCE, value.shape[0]))
+            for start in range(0, value.shape[0], _COPY_BLOCK_ROWS):
+                block = value.read(start, min(start + _COPY_BLOCK_ROWS, value.shape[0]))
                 if name in values:
                     values[name][start : start + len(block)] = block
 
     def update_tables(self) -> None:
-        """Follows the backward pass, unless the tables are updated within it."""
+        """The tables' optimizer step. Does nothing where that is fused into the backward pass."""
 
-    def runner(
+    def step_function(
         self, mode: Mode, samples: int, logits: Callable[[Batch], Tensor]
     ) -> Callable[[Batch], Tensor]:
         """A step around `logits`, on this device's share of a global batch of `samples`."""
@@ -80,7 +80,7 @@ class Trainer(System):
         return train if mode == "train" else predict
 
 
-def by_table(batch: Batch, tables: int) -> tuple[Batch, list[int]]:
+def to_table_major(batch: Batch, tables: int) -> tuple[Batch, list[int]]:
     """The batch with its bags ordered by table and then by sample, and each table's id count."""
     if batch.offsets is None:
         ids = batch.ids.T.flatten()

@@ -1,4 +1,4 @@
-"""One device's part of a benchmark: builds each system once, and times them in turn."""
+"""One rank's part of a benchmark: builds each system once, and times them in interleaved trials."""
 
 import gc
 import logging
@@ -40,15 +40,15 @@ _PEERS = {
 }
 _WARM_UP_STEPS = {"cpu": 3, "cuda": 6}
 """A GPU needs more: graphs are captured after a few eager calls."""
-_LEAST_ROUNDS = 3
-_TURN_MS = 100
-"""Short enough that the machine's drift hits all systems alike."""
-_LEAST_STEPS_IN_TURN = 2
-_MOST_STEPS_IN_TURN = 200
-_MOST_BYTES_IN_TURN = 2**28
+_MIN_ROUNDS = 3
+_TRIAL_MS = 100
+"""A trial is one system's consecutive steps. Short ones spread the machine's drift evenly."""
+_MIN_TRIAL_STEPS = 2
+_MAX_TRIAL_STEPS = 200
+_MAX_TRIAL_BYTES = 2**28
 _SAMPLES_FOR_ZEROS = 512
 
-Entrant = tuple[System, str | None]
+SystemVariant = tuple[System, str | None]
 
 
 def run(world: World, job: dict[str, Any]) -> list[dict[str, Any]]:
@@ -56,24 +56,24 @@ def run(world: World, job: dict[str, Any]) -> list[dict[str, Any]]:
     dense, tables = job["shape"]
     shape = InputShape(dense, tuple(TableShape(*table) for table in tables))
     config, plan = Config.model_validate(job["config"]), Plan.model_validate(job["plan"])
-    gc.collect()  # An earlier session's tables hang in reference cycles.
+    gc.collect()  # Reference cycles may still hold an earlier benchmark's tables.
     show_notes(world.is_leader)
     with ExitStack() as cleanup:
         # FBGEMM logs to the root logger, which would get a handler and repeat each of our notes.
         logging.root.addHandler(placeholder := logging.NullHandler())
         cleanup.callback(logging.root.removeHandler, placeholder)
-        session = Session(shape, config, plan, world)
-        for system in session.meters:
+        runner = Runner(shape, config, plan, world)
+        for system in runner.meters:
             cleanup.callback(system.close)
-        return [row.model_dump(mode="json") for row in session.rows()]
+        return [row.model_dump(mode="json") for row in runner.rows()]
 
 
-class Session:
+class Runner:
     def __init__(self, shape: InputShape, config: Config, plan: Plan, world: World) -> None:
         if plan.from_host and world.device.type != "cuda":
             raise DlrmError("--from-host needs a GPU: on a CPU, batches are on the host already")
         self.shape, self.config, self.plan, self.world = shape, config, plan, TimedWorld(world)
-        self.source = SyntheticBatches(shape, world.device, config.seed, plan.uniform, plan.ragged)
+        self.data = SyntheticBatches(shape, world.device, config.seed, plan.uniform, plan.ragged)
         self.dtypes: dict[Mode, torch.dtype] = {
             "train": compute_dtype(config, world.device),
             "predict": checked_dtype(
@@ -81,43 +81,43 @@ class Session:
             ),
         }
         self.meters: dict[System, MemoryMeter] = {}
-        kernels_for(config.kernels, world.device.type)  # Loading them is not the model's memory.
+        kernels_for(config.kernels, world.device.type)  # Loaded now, outside the memory meters.
         sharded = choose_placement(shape, config, max(plan.batch_sizes), world)
-        self.ours = self._add(partial(Ours, shape, config, plan, self.world, sharded))
+        self.ours = self._build_system(partial(Ours, shape, config, plan, self.world, sharded))
         decays = config.optimizer.weight_decay or config.optimizer.table_weight_decay
         if decays and set(plan.peers) - {"floor"}:
             log.info("the peers are spared weight decay")
         for name in plan.peers:
             try:
-                peer = self._find(name)
-                self._add(partial(peer, self.ours.replica, self.dtypes))
+                peer = self._peer_class(name)
+                self._build_system(partial(peer, self.ours.replica, self.dtypes))
             except UnsupportedError as reason:
                 log.warning("%s is left out: %s", name, reason)
 
     def rows(self) -> Iterator[Row]:
         """Training comes first, so that scoring sees a model that has learned something."""
         for size in self.plan.batch_sizes if "train" in self.plan.modes else ():
-            rows = self._case("train", size)
+            rows = self._time_case("train", size)
             self.ours.check_finite()
             rows[0].zero_activations = self._zero_share()
             yield from rows
         if "predict" in self.plan.modes:
             zero_share = self._zero_share()
-            with self.meters[self.ours].watching():
+            with self.meters[self.ours].measuring():
                 self.ours.start_scoring()
             for size in self.plan.batch_sizes:
-                rows = self._case("predict", size)
+                rows = self._time_case("predict", size)
                 rows[0].zero_activations = zero_share
                 yield from rows
 
-    def _add(self, build: Callable[[], Any]) -> Any:
+    def _build_system(self, build: Callable[[], Any]) -> Any:
         meter = MemoryMeter(self.world.device)
-        with meter.watching():
+        with meter.measuring():
             system = build()
         self.meters[system] = meter
         return system
 
-    def _find(self, name: str) -> Callable[..., System]:
+    def _peer_class(self, name: str) -> Callable[..., System]:
         """A peer's class, if it is installed and has room beside those already built."""
         try:
             peer = pkgutil.resolve_name(_PEERS[name])
@@ -133,53 +133,63 @@ class Session:
         return peer
 
     def _zero_share(self) -> float:
-        return self.ours.zero_share(self.source.draw(_SAMPLES_FOR_ZEROS))
+        return self.ours.zero_share(self.data.draw(_SAMPLES_FOR_ZEROS))
 
-    def _case(self, mode: Mode, size: int) -> list[Row]:
-        """Ours and then each peer. Every round gives them all the same new batches."""
-        batches = [self.source.draw(size) for _ in range(_WARM_UP_STEPS[self.world.device.type])]
-        entrants = self._warm_up(mode, batches)
+    def _time_case(self, mode: Mode, size: int) -> list[Row]:
+        """A row for our system, then one for each peer.
+
+        In each round every candidate runs one trial on the same new batches. The order rotates.
+        """
+        batches = [self.data.draw(size) for _ in range(_WARM_UP_STEPS[self.world.device.type])]
+        candidates = self._warm_up(mode, batches)
         batch_bytes = sum(t.nbytes for t in batches[0].tensors() if t is not None)
-        most_steps = min(_MOST_BYTES_IN_TURN // batch_bytes, _MOST_STEPS_IN_TURN)
-        times: dict[Entrant, list[StepTime]] = {entrant: [] for entrant in entrants}
+        max_steps = min(_MAX_TRIAL_BYTES // batch_bytes, _MAX_TRIAL_STEPS)
+        times: dict[SystemVariant, list[StepTime]] = {candidate: [] for candidate in candidates}
         budget_ms, spent_ms = self.plan.seconds * 1000, 0.0
-        steps, rounds = _LEAST_STEPS_IN_TURN, 0
-        while self.world.highest(int(rounds < _LEAST_ROUNDS or spent_ms < budget_ms)):
-            batches = [self.source.draw(size) for _ in range(steps)]
-            for entrant in entrants:
-                times[entrant] += self._turn(entrant, mode, batches)()
-            entrants.append(entrants.pop(0))
+        steps, rounds = _MIN_TRIAL_STEPS, 0
+        while self.world.highest(int(rounds < _MIN_ROUNDS or spent_ms < budget_ms)):
+            batches = [self.data.draw(size) for _ in range(steps)]
+            for candidate in candidates:
+                times[candidate] += self._prepare_trial(candidate, mode, batches)()
+            candidates.append(candidates.pop(0))
             rounds += 1
-            round_ms = sum(step.total_ms for taken in times.values() for step in taken[-steps:])
-            spent_ms += round_ms / len(entrants)
-            fitting = min(_TURN_MS, budget_ms / _LEAST_ROUNDS) * steps * len(entrants) / round_ms
-            steps = self.world.highest(max(min(round(fitting), most_steps), _LEAST_STEPS_IN_TURN))
+            round_ms = sum(
+                step.total_ms for step_times in times.values() for step in step_times[-steps:]
+            )
+            spent_ms += round_ms / len(candidates)
+            ideal_steps = (
+                min(_TRIAL_MS, budget_ms / _MIN_ROUNDS) * steps * len(candidates) / round_ms
+            )
+            steps = self.world.highest(max(min(round(ideal_steps), max_steps), _MIN_TRIAL_STEPS))
         best: dict[str, Row] = {}
-        for entrant, taken in times.items():
-            row = self._row(entrant, mode, size, taken)
+        for candidate, step_times in times.items():
+            row = self._summarize(candidate, mode, size, step_times)
             best[row.system] = min(best.get(row.system, row), row, key=lambda r: r.ms_per_step)
         return list(best.values())
 
-    def _warm_up(self, mode: Mode, batches: list[Batch]) -> list[Entrant]:
-        """The entrants that can run the case, each warmed up and with its peak memory taken."""
-        entrants = []
+    def _warm_up(self, mode: Mode, batches: list[Batch]) -> list[SystemVariant]:
+        """Warms up each variant that can run the case, and measures each system's peak memory."""
+        candidates = []
         for system, meter in self.meters.items():
             try:
-                turns = {v: self._turn((system, v), mode, batches) for v in system.variants(mode)}
+                trials = {
+                    v: self._prepare_trial((system, v), mode, batches)
+                    for v in system.variants(mode)
+                }
             except UnsupportedError as reason:
                 log.warning("%s is left out at batch %d: %s", system.name, len(batches[0]), reason)
                 continue
-            with meter.watching():
-                for variant, turn in turns.items():
-                    turn()
-                    entrants.append((system, variant))
-        return entrants
+            with meter.measuring():
+                for variant, trial in trials.items():
+                    trial()
+                    candidates.append((system, variant))
+        return candidates
 
-    def _turn(
-        self, entrant: Entrant, mode: Mode, batches: list[Batch]
+    def _prepare_trial(
+        self, candidate: SystemVariant, mode: Mode, batches: list[Batch]
     ) -> Callable[[], list[StepTime]]:
-        """Lays the batches out for an entrant, and returns what times it on them."""
-        system, variant = entrant
+        """Converts the batches to the system's layout, and returns a function that times them."""
+        system, variant = candidate
         works = [system.work(mode, batch, variant) for batch in batches]
         ready = [work.batch for work in works]
         if not self.plan.from_host or system is not self.ours:
@@ -187,12 +197,14 @@ class Session:
         on_host = [batch.map(torch.Tensor.cpu) for batch in ready]
         return partial(self.world.time, works, feed(on_host, self.world.device))
 
-    def _row(self, entrant: Entrant, mode: Mode, size: int, taken: list[StepTime]) -> Row:
-        (system, variant), world = entrant, self.world
-        low, median, high = np.percentile([step.total_ms for step in taken], [25, 50, 75])
-        _, data, communication, sent = np.median(taken, axis=0)
+    def _summarize(
+        self, candidate: SystemVariant, mode: Mode, size: int, step_times: list[StepTime]
+    ) -> Row:
+        (system, variant), world = candidate, self.world
+        low, median, high = np.percentile([step.total_ms for step in step_times], [25, 50, 75])
+        _, data, communication, sent = np.median(step_times, axis=0)
         # The peers' collectives run inside their libraries, where they cannot be timed apart.
-        split = system is self.ours or system.name == "floor" or world.size == 1
+        can_split = system is self.ours or system.name == "floor" or world.size == 1
         stored = "int8" if self.plan.int8 and mode == "predict" else self.config.tables.dtype
         placed = "sharded" if self.ours.sharded else "replicated"
         row = Row(
@@ -203,11 +215,11 @@ class Session:
             ms_per_step=median,
             samples_per_s=size / median * 1000,
             ms_quartiles=(low, high),
-            steps=len(taken),
+            steps=len(step_times),
             data_ms=data,
-            compute_ms=median - data - communication if split else None,
-            communication_ms=communication if split else None,
-            bytes_sent=round(sent) if split else None,
+            compute_ms=median - data - communication if can_split else None,
+            communication_ms=communication if can_split else None,
+            bytes_sent=round(sent) if can_split else None,
             peak_bytes=None if system.name == "floor" else self.meters[system].peak_bytes,
             device=world.device.type,
             precision="fp32" if self.dtypes[mode] == torch.float32 else "bf16",
