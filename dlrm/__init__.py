@@ -7,13 +7,15 @@ from dlrm.errors import DlrmError
 
 if TYPE_CHECKING:
     from dlrm.inference.predictor import Predictor, load
-    from dlrm.model import DLRM
+    from dlrm.model import DLRM, Features, ModelSpec
     from dlrm.training.start import train
 
-__all__ = ["DLRM", "DlrmError", "Predictor", "load", "train"]
+__all__ = ["DLRM", "DlrmError", "Features", "ModelSpec", "Predictor", "load", "train"]
 
-_HOMES = {
+_MODULES = {
     "DLRM": "dlrm.model",
+    "Features": "dlrm.model",
+    "ModelSpec": "dlrm.model",
     "Predictor": "dlrm.inference.predictor",
     "load": "dlrm.inference.predictor",
     "train": "dlrm.training.start",
@@ -22,6 +24,6 @@ _HOMES = {
 
 def __getattr__(name: str) -> Any:
     # Imported on first use, so that `dlrm --help` does not wait for torch.
-    if name not in _HOMES:
+    if name not in _MODULES:
         raise AttributeError(f"module 'dlrm' has no attribute {name!r}")
-    return getattr(importlib.import_module(_HOMES[name]), name)
+    return getattr(importlib.import_module(_MODULES[name]), name)

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from dlrm.errors import DlrmError
 
-FORMAT = 1
+FORMAT = 2
 
 
 def check_format(version: int, path: Path) -> None:

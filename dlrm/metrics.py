@@ -1,4 +1,4 @@
-"""AUC, log loss and their kin, over any number of rows in bounded memory."""
+"""AUC, log loss and the other metrics, over any number of rows in bounded memory."""
 
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -34,7 +34,7 @@ class Curves(NamedTuple):
     others: Floats
 
 
-class Tally:
+class MetricAccumulator:
     """Collects scored rows, optionally by group. It grows with distinct scores, not rows."""
 
     def __init__(self) -> None:
@@ -48,9 +48,9 @@ class Tally:
         bins = np.floor(np.nan_to_num(logits) * _STEPS_PER_LOGIT + _BINS // 2).clip(0, _BINS - 1)
         keys = bins.astype(np.int64) + (0 if groups is None else groups.astype(np.int64) * _BINS)
         with np.errstate(invalid="ignore"):
-            surprise = np.logaddexp(0, -logits)
-            losses = surprise + (1 - labels) * logits
-        sums = np.stack([np.ones_like(logits), labels, 1 - labels, np.exp(-surprise), losses])
+            click_loss = np.logaddexp(0, -logits)
+            losses = click_loss + (1 - labels) * logits
+        sums = np.stack([np.ones_like(logits), labels, 1 - labels, np.exp(-click_loss), losses])
         if batch.weights is not None:
             sums[1:] *= batch.weights.cpu().numpy()
         self._parts.append(_Bins(keys, sums))
@@ -59,9 +59,9 @@ class Tally:
             self._merged()
 
     @classmethod
-    def combined(cls, tallies: Iterable["Tally"]) -> "Tally":
+    def combined(cls, accumulators: Iterable["MetricAccumulator"]) -> "MetricAccumulator":
         total = cls()
-        total._parts += [part for tally in tallies for part in tally._parts]
+        total._parts += [part for accumulator in accumulators for part in accumulator._parts]
         return total
 
     def metrics(self) -> Metrics:

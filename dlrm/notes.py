@@ -14,15 +14,15 @@ class _AboveProgressBar(logging.Handler):
         tqdm.write(prefix + record.getMessage(), file=sys.stderr)
 
 
-def show_notes(speaking: bool = True) -> None:
-    """Leaves logging alone where the program has set it up. Of several ranks, one is `speaking`."""
+def show_notes(enabled: bool = True) -> None:
+    """Leaves logging alone where the program has set it up. One rank is `enabled`."""
     if not log.hasHandlers():
         log.addHandler(_AboveProgressBar())
         log.setLevel(log.level or logging.INFO)
-    log.disabled = not speaking
+    log.disabled = not enabled
 
 
-def tell(note: str) -> None:
+def log_note(note: str) -> None:
     """Logs a note that was kept as text, where a warning begins with that word."""
     message = note.removeprefix("warning: ")
     log.log(logging.INFO if message == note else logging.WARNING, "%s", message)

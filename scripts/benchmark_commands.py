@@ -26,7 +26,7 @@ from dlrm.checkpoint.snapshot import write_checkpoint
 from dlrm.config import load_config
 from dlrm.data import Scan, generate
 from dlrm.durable import sync
-from dlrm.model import DLRM
+from dlrm.model import Model
 from dlrm.parallel.launch import launch
 from dlrm.parallel.replica import Replica
 from dlrm.parallel.world import World
@@ -87,7 +87,7 @@ def time_serving(log: Path, run: Path) -> None:
 def time_checkpoint(run: Path) -> None:
     saved = RunFolder(run).best()
     config, encoder = saved.config(), saved.encoder()
-    replica = Replica(DLRM.unallocated(encoder.shape, config), World(torch.device("cpu")))
+    replica = Replica(Model(encoder.shape, config), World(torch.device("cpu")))
     state, weights, copy = (
         {"weights": replica.weights()},
         saved.tensors("weights").path,
@@ -115,8 +115,8 @@ def peak_growth(world: World, settings: dict[str, Any]) -> list[float]:
 
     kernels_for("auto", "cpu")
     idle = gigabytes("VmRSS")
-    run_job(world, settings)
-    return world.gather(round(gigabytes("VmHWM") - idle, 2))
+    run_job(world, {"settings": settings, "saved_settings": [], "model": None})
+    return world.all_gather(round(gigabytes("VmHWM") - idle, 2))
 
 
 def measure_shards(log: Path, run: Path) -> None:

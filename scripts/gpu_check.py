@@ -2,7 +2,6 @@
 
 python scripts/gpu_check.py                    everything, the most important first
 python scripts/gpu_check.py mlperf AUC         the checks whose name holds any of the texts
-python scripts/gpu_check.py --project 4.4      the projection of docs/gpu.md, which needs no GPU
 """
 
 import json
@@ -20,20 +19,9 @@ import torch
 import typer
 from benchmark import ROOT, Case, gpu_cases, run_together, speedup
 
-from dlrm.bench.synthetic import SyntheticBatches
-from dlrm.config import load_config
-from dlrm.memory.sizes import stated_shape
-from dlrm.model import DLRM
-
 TESTS = ("tests/gpu", "tests/kernels", "tests/training/test_oracle.py")
 BATCH = 65_536
 LOG_ROWS = 5_000_000
-
-# What the projection assumes of H100s on NVLink. None of it is measured.
-BUS_BYTES_PER_MS = 350e6
-MEMORY_BYTES_PER_MS = 2.5e9
-SORTED_IDS_PER_MS = 8e6
-COLLECTIVES_MS = 0.1
 
 Lines = Iterator[tuple[str, str]]
 
@@ -129,41 +117,10 @@ def check(checks: Checks, texts: list[str]) -> bool:
     return not any("**" in text or "not timed" in text for _, text in lines)
 
 
-def project(one_gpu_ms: float) -> None:
-    """Counts the bytes that a step of `mlperf` all-reduces, and models its time from them."""
-    config = load_config(ROOT / "configs/bench/mlperf.yaml")
-    shape = stated_shape(config)
-    model, samples = (
-        DLRM.unallocated(shape, config),
-        SyntheticBatches(shape, torch.device("cpu"), seed=0),
-    )
-    dense_bytes = sum(parameter.nbytes for parameter in model.dense_parameters().values())
-    print("| GPUs | Global batch | Rows touched | MB all-reduced | ms | M samples/s |")
-    print("|---" * 6 + "|")
-    for gpus, batch in [(n, BATCH) for n in (2, 4, 8)] + [(n, n * BATCH) for n in (2, 4, 8)]:
-        touched = len((samples.draw(batch).ids + model.tables.starts[:-1]).unique())
-        row_bytes = touched * config.model.dim * 4
-        sent = dense_bytes + row_bytes
-        own_samples = one_gpu_ms * batch / gpus / BATCH
-        others_ids = (batch - batch / gpus) * len(shape.tables) / SORTED_IDS_PER_MS
-        # The sums are written and read, and then the rows are read and written.
-        every_row = 4 * row_bytes / MEMORY_BYTES_PER_MS
-        all_reduce = 2 * (gpus - 1) / gpus * sent / BUS_BYTES_PER_MS + COLLECTIVES_MS
-        ms = own_samples + others_ids + every_row + all_reduce
-        cells = f"{batch:,} | {touched:,} | {sent / 1e6:.0f} | {ms:.1f} | {batch / ms / 1e3:.0f}"
-        print(f"| {gpus} | {cells} |")
-
-
 def main(
     texts: Annotated[list[str] | None, typer.Argument(help="Parts of checks' names.")] = None,
     minutes: Annotated[float, typer.Option(help="Checks that do not fit are listed.")] = 9.5,
-    one_gpu_ms: Annotated[
-        float | None, typer.Option("--project", help="One GPU's step at 65,536, in ms.")
-    ] = None,
 ) -> None:
-    if one_gpu_ms is not None:
-        project(one_gpu_ms)
-        return
     if not torch.cuda.device_count():
         sys.exit("this host has no GPU: `make test` checks what can be checked without one")
     with tempfile.TemporaryDirectory(prefix="dlrm-") as scratch:

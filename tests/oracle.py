@@ -9,7 +9,7 @@ import torch
 
 from dlrm.batch import Batch, InputShape, TableShape
 from dlrm.config import load_config
-from dlrm.model import DLRM
+from dlrm.model import Model
 from dlrm.parallel.replica import Replica
 from dlrm.training.step import Step
 
@@ -57,7 +57,7 @@ def replay(world, path, overrides):
     )
     tables = tuple(TableShape(f"t{t}", rows) for t, rows in enumerate(settings["table_rows"]))
     replica = Replica(
-        DLRM.unallocated(InputShape(6, tables), config), world, config.tables.placement == "sharded"
+        Model(InputShape(6, tables), config), world, config.tables.placement == "sharded"
     )
     keys = [key.removeprefix("initial/") for key in recording if key.startswith("initial/")]
     assert {our_name(key) for key in keys} == set(replica.weights())
@@ -67,10 +67,10 @@ def replay(world, path, overrides):
     step, errors, identical = Step(replica), [], True
     for number in range(settings["steps"]):
         batch = recorded_batch(recording, number, len(tables)).map(lambda t: t.to(world.device))
-        probabilities = torch.cat(world.gather(replica.score(batch).sigmoid().cpu()))
+        probabilities = torch.cat(world.all_gather(replica.score(batch).sigmoid().cpu()))
         errors.append(np.abs(probabilities.numpy() - recording[f"step{number}/probabilities"]))
         step(batch, number)
-        errors.append(np.abs(float(replica.loss) - recording[f"step{number}/loss"]))
+        errors.append(np.abs(float(replica.flat.loss) - recording[f"step{number}/loss"]))
     for key in keys:
         first, *others = replica.fetch(our_name(key)).values()
         errors.append(np.abs(first.numpy() - recording[f"final/{key}"]))

@@ -11,10 +11,12 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 import pyarrow.csv
+import pytest
 import torch
 from safetensors.torch import load_file
 
 import dlrm
+from dlrm.cli import main
 
 ROOT = Path(__file__).parents[1]
 SMALL = {
@@ -68,6 +70,13 @@ def cli(*arguments, **options):
     return subprocess.run(
         command(*arguments), capture_output=True, text=True, timeout=240, **options
     )
+
+
+def run_here(*arguments):
+    """The exit status, or the message that the command would end with."""
+    with pytest.raises(SystemExit) as ended:
+        main(list(map(str, arguments)))
+    return ended.value.code
 
 
 def succeeds(*arguments, **options):

@@ -5,15 +5,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dlrm.batch import Batch
-from dlrm.metrics import Tally, mean_auc
+from dlrm.metrics import MetricAccumulator, mean_auc
 
 
-def tally_of(logits, labels, weights=None, groups=None):
-    tally, empty = Tally(), torch.empty(len(labels), 0)
+def accumulated(logits, labels, weights=None, groups=None):
+    accumulator, empty = MetricAccumulator(), torch.empty(len(labels), 0)
     weights = None if weights is None else torch.tensor(weights).float()
     batch = Batch(empty, empty, None, torch.tensor(labels).float(), weights)
-    tally.add(torch.tensor(logits), batch, groups)
-    return tally
+    accumulator.add(torch.tensor(logits), batch, groups)
+    return accumulator
 
 
 @given(st.integers(0, 1000), st.integers(2, 200), st.integers(0, 3))
@@ -22,7 +22,9 @@ def test_metrics_follow_their_definitions_however_the_rows_are_split(seed, rows,
     logits, weights = random.normal(0, 2, rows).round(decimals), random.integers(1, 4, rows)
     labels = np.r_[0, 1, random.integers(0, 2, rows - 2)]
     parts = np.array_split(np.arange(rows), 3)
-    metrics = Tally.combined(tally_of(logits[p], labels[p], weights[p]) for p in parts).metrics()
+    metrics = MetricAccumulator.combined(
+        accumulated(logits[p], labels[p], weights[p]) for p in parts
+    ).metrics()
 
     logits, labels = logits.repeat(weights), labels.repeat(weights)
     p, rate = 1 / (1 + np.exp(-logits)), labels.mean()
@@ -41,11 +43,14 @@ def test_metrics_follow_their_definitions_however_the_rows_are_split(seed, rows,
 
 
 def test_auc_is_undefined_with_one_class():
-    metrics = tally_of([0.1, 500.0], [0, 0]).metrics()
+    metrics = accumulated([0.1, 500.0], [0, 0]).metrics()
     assert metrics["auc"] is None and metrics["log_loss"] == pytest.approx(250.372, abs=1e-3)
 
 
 def test_user_auc_leaves_out_users_with_one_class():
     users = np.array([0, 0, 1, 1, 1, 2])
-    tally = tally_of([0.0, 1, 5, 4, 3, 9], [0, 1, 0, 1, 1, 1], groups=users)
-    assert mean_auc(tally.by_group().values()) == {"user_auc": pytest.approx(2 / 5), "users": 2}
+    accumulator = accumulated([0.0, 1, 5, 4, 3, 9], [0, 1, 0, 1, 1, 1], groups=users)
+    assert mean_auc(accumulator.by_group().values()) == {
+        "user_auc": pytest.approx(2 / 5),
+        "users": 2,
+    }

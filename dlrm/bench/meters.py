@@ -37,7 +37,7 @@ class TimedWorld(World):
     def time(self, works: Sequence[Work], batches: Iterable[Batch]) -> list[StepTime]:
         """Runs each work on its batch, once all devices are ready."""
         self._synchronize()
-        self.highest()
+        self.all_reduce_max()
         timestamps, start = [], self._now()
         for work, batch in zip(works, batches, strict=True):
             self._waits, sent = [], self.bytes_sent

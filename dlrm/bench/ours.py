@@ -2,9 +2,10 @@
 
 import gc
 import itertools
+from contextlib import ExitStack
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from dlrm.batch import Batch, InputShape
 from dlrm.bench.plan import Mode, Plan
@@ -12,10 +13,9 @@ from dlrm.bench.system import System, Work
 from dlrm.config import Config
 from dlrm.errors import DlrmError
 from dlrm.inference.scorer import Scorer, quantize
-from dlrm.model import DLRM, DTYPES, Linear
+from dlrm.model import DTYPES, Linear, Model, compute_dtype, import_network
 from dlrm.parallel.replica import Replica
 from dlrm.parallel.world import World
-from dlrm.training.precision import compute_dtype
 from dlrm.training.step import Step
 
 
@@ -28,11 +28,13 @@ class Ours(System):
         if sharded and plan.int8:
             raise DlrmError("sharded tables cannot be quantized: set tables.placement=replicated")
         self.plan, self.world, self.sharded = plan, world, sharded
-        self.model = DLRM.unallocated(shape, config)
-        self.model.compute_dtype = compute_dtype(config, world.device)
+        self.model = Model(shape, config, import_network(plan.model))
+        self.model.compute_dtype = compute_dtype(
+            config.training.precision, config.kernels, world.device
+        )
         self.replica = Replica(self.model, world, sharded)
         self.step = Step(self.replica)
-        self.step.initialize(click_rate=0.5, batch_size=max(plan.batch_sizes))
+        self.step.initialize(batch_size=max(plan.batch_sizes))
         self._numbers = itertools.count()
 
     def start_scoring(self) -> None:
@@ -57,7 +59,7 @@ class Ours(System):
 
     def _train(self, batch: Batch) -> Tensor:
         self.step(batch, next(self._numbers))
-        return self.replica.loss
+        return self.replica.flat.loss
 
     def check_finite(self) -> None:
         if not self.step.finite:
@@ -66,25 +68,20 @@ class Ours(System):
             )
 
     @torch.no_grad()
-    def zero_share(self, batch: Batch) -> float:
-        """The share of ReLU outputs that are zero, on which a kernel's speed may depend."""
-        inputs: dict[nn.Module, Tensor] = {}
-        hooks = [
-            mlp.register_forward_pre_hook(lambda mlp, given: inputs.update({mlp: given[0]}))
-            for mlp in (self.model.bottom, self.model.top)
-        ]
-        self.replica.score(batch)
-        for hook in hooks:
-            hook.remove()
-        zeros = []
-        for mlp, x in inputs.items():
-            for layer in mlp.children():
+    def zero_share(self, batch: Batch) -> float | None:
+        """The share of fused ReLU outputs that are zero, on which a kernel's speed may depend."""
+        zeros: list[Tensor] = []
+        with ExitStack() as hooks:
+            for layer in self.model.modules():
                 if isinstance(layer, Linear) and layer.relu:
-                    x = layer(x)
-                    zeros.append(x.flatten() == 0)
-        return float(torch.cat(zeros).float().mean())
+                    hook = layer.register_forward_hook(
+                        lambda *call: zeros.append(call[2].flatten() == 0)
+                    )
+                    hooks.enter_context(hook)
+            self.replica.score(batch)
+        return float(torch.cat(zeros).float().mean()) if zeros else None
 
 
 def own_share(batch: Batch, world: World) -> Batch:
     """This device's samples, with none of the others' ids."""
-    return batch[world.share(len(batch))].trimmed()
+    return batch[world.local_slice(len(batch))].trimmed()

@@ -30,3 +30,5 @@ class Plan(Section):
     predict_precision: Precision = "fp32"
     int8: bool = False
     """Score from quantized tables."""
+    model: str | None = None
+    """The `module:Class` of the network to time, where it is not the built-in one."""

@@ -7,7 +7,7 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from dlrm.bench.plan import Mode
-from dlrm.memory.accounts import format_bytes
+from dlrm.memory.memory_report import format_bytes
 from dlrm.text_table import format_table
 
 

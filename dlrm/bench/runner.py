@@ -21,16 +21,15 @@ from dlrm.bench.synthetic import SyntheticBatches
 from dlrm.bench.system import System, UnsupportedError
 from dlrm.config import Config
 from dlrm.errors import DlrmError
-from dlrm.kernels import kernel_name, kernels_for
+from dlrm.kernels import kernels_for
 from dlrm.memory import choose_placement
-from dlrm.memory.accounts import format_bytes
 from dlrm.memory.capacity import free_and_total
-from dlrm.model import checked_dtype
+from dlrm.memory.memory_report import format_bytes
+from dlrm.model import compute_dtype, import_network
 from dlrm.notes import log, show_notes
 from dlrm.optim import state_shapes
-from dlrm.parallel.feed import feed
+from dlrm.parallel.prefetch import prefetch
 from dlrm.parallel.world import World
-from dlrm.training.precision import compute_dtype
 
 _PEERS = {
     "pytorch": "dlrm.bench.peers.pytorch:PyTorch",
@@ -75,14 +74,13 @@ class Runner:
         self.shape, self.config, self.plan, self.world = shape, config, plan, TimedWorld(world)
         self.data = SyntheticBatches(shape, world.device, config.seed, plan.uniform, plan.ragged)
         self.dtypes: dict[Mode, torch.dtype] = {
-            "train": compute_dtype(config, world.device),
-            "predict": checked_dtype(
-                plan.predict_precision, kernel_name(config.kernels, world.device.type)
-            ),
+            "train": compute_dtype(config.training.precision, config.kernels, world.device),
+            "predict": compute_dtype(plan.predict_precision, config.kernels, world.device),
         }
         self.meters: dict[System, MemoryMeter] = {}
         kernels_for(config.kernels, world.device.type)  # Loaded now, outside the memory meters.
-        sharded = choose_placement(shape, config, max(plan.batch_sizes), world)
+        network = import_network(plan.model)
+        sharded = choose_placement(shape, config, max(plan.batch_sizes), world, network)
         self.ours = self._build_system(partial(Ours, shape, config, plan, self.world, sharded))
         decays = config.optimizer.weight_decay or config.optimizer.table_weight_decay
         if decays and set(plan.peers) - {"floor"}:
@@ -124,15 +122,17 @@ class Runner:
         except (ImportError, OSError) as error:
             raise UnsupportedError(f"{error} (`make bench` installs it)") from error
         tables = sum(table.rows for table in self.shape.tables), self.config.model.dim
-        states = state_shapes(self.config.optimizer.name, (), tables)
-        needed = 4 * (math.prod(tables) + (math.prod(states[1]) if states else 0))
+        states = state_shapes(self.config.optimizer.table_rule, tables).values()
+        needed = 4 * (math.prod(tables) + sum(map(math.prod, states)))
         needed = {"floor": 0, "torchrec": needed // self.world.size}.get(name, needed)
-        free = min(self.world.gather(free_and_total(self.world.device, self.world.local_size)[0]))
+        free = min(
+            self.world.all_gather(free_and_total(self.world.device, self.world.local_size)[0])
+        )
         if needed > 0.8 * free:
             raise UnsupportedError(f"it needs {format_bytes(needed)} of {format_bytes(free)} free")
         return peer
 
-    def _zero_share(self) -> float:
+    def _zero_share(self) -> float | None:
         return self.ours.zero_share(self.data.draw(_SAMPLES_FOR_ZEROS))
 
     def _time_case(self, mode: Mode, size: int) -> list[Row]:
@@ -147,7 +147,7 @@ class Runner:
         times: dict[SystemVariant, list[StepTime]] = {candidate: [] for candidate in candidates}
         budget_ms, spent_ms = self.plan.seconds * 1000, 0.0
         steps, rounds = _MIN_TRIAL_STEPS, 0
-        while self.world.highest(int(rounds < _MIN_ROUNDS or spent_ms < budget_ms)):
+        while self.world.all_reduce_max(int(rounds < _MIN_ROUNDS or spent_ms < budget_ms)):
             batches = [self.data.draw(size) for _ in range(steps)]
             for candidate in candidates:
                 times[candidate] += self._prepare_trial(candidate, mode, batches)()
@@ -160,7 +160,9 @@ class Runner:
             ideal_steps = (
                 min(_TRIAL_MS, budget_ms / _MIN_ROUNDS) * steps * len(candidates) / round_ms
             )
-            steps = self.world.highest(max(min(round(ideal_steps), max_steps), _MIN_TRIAL_STEPS))
+            steps = self.world.all_reduce_max(
+                max(min(round(ideal_steps), max_steps), _MIN_TRIAL_STEPS)
+            )
         best: dict[str, Row] = {}
         for candidate, step_times in times.items():
             row = self._summarize(candidate, mode, size, step_times)
@@ -195,7 +197,7 @@ class Runner:
         if not self.plan.from_host or system is not self.ours:
             return partial(self.world.time, works, ready)
         on_host = [batch.map(torch.Tensor.cpu) for batch in ready]
-        return partial(self.world.time, works, feed(on_host, self.world.device))
+        return partial(self.world.time, works, prefetch(on_host, self.world.device))
 
     def _summarize(
         self, candidate: SystemVariant, mode: Mode, size: int, step_times: list[StepTime]
@@ -226,4 +228,4 @@ class Runner:
             tables=f"{placed} {stored}" if system is self.ours else None,
             variant=variant,
         )
-        return max(world.gather(row), key=lambda row: row.ms_per_step)
+        return max(world.all_gather(row), key=lambda row: row.ms_per_step)

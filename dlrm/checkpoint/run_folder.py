@@ -1,11 +1,12 @@
 """The folder that a run lives in: who may write it, and which checkpoints it keeps."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from dlrm.checkpoint.snapshot import MANIFEST, Checkpoint, DamagedError
+from dlrm.checkpoint.snapshot import ALL_PARTS, MANIFEST, SCORING_PARTS, Checkpoint
+from dlrm.checkpoint.tensor_file import DamagedError
 from dlrm.config import Config, dump_config
 from dlrm.durable import PARTIAL_SUFFIX, discard, locked, remove, write_text
 from dlrm.errors import DlrmError
@@ -21,38 +22,47 @@ class RunFolder:
         self.store = self.path / "store"
         self.checkpoints = self.path / "checkpoints"
 
-    def best(self) -> Checkpoint:
-        """The checkpoint that validated best, or else the newest. A checkpoint gives itself."""
+    def best(self, verify: Collection[str] | None = SCORING_PARTS) -> Checkpoint:
+        """The checkpoint that validated best, or else the newest. A checkpoint gives itself.
+
+        `verify` names the parts to check, beside the config and the encoder. None checks sizes.
+        """
         if (self.path / MANIFEST).exists():
-            return _verified(self.path, quickly=True)
+            return _opened(self.path, verify)
         self._check_is_run()
-        newest = self.newest(quickly=True)
+        newest = self.newest(verify, only_if_best=True)
         if newest is None:
             raise DlrmError(f"{self.path} has no checkpoint yet")
-        if newest.progress.best_step in (None, newest.progress.step):
+        if _is_best(newest):
             return newest
         try:
-            return _verified(self.checkpoint_path(newest.progress.best_step or 0), quickly=True)
+            return _opened(self.checkpoint_path(newest.progress.best_step or 0), verify)
         except DamagedError as error:
             raise DamagedError(f"{error}. To use the newest instead, name {newest.path}") from None
 
     def forget_damaged_best(self, newest: Checkpoint) -> None:
         """Or else the run would go on, only to end with a best checkpoint that cannot be used."""
         progress = newest.progress
-        if progress.best_step is None or progress.best_step == progress.step:
+        if _is_best(newest):
             return
         try:
-            _verified(self.checkpoint_path(progress.best_step), quickly=False)
+            _opened(self.checkpoint_path(progress.best_step or 0), ALL_PARTS)
         except DamagedError as error:
             log.warning("%s; it no longer counts as the best", error)
             newest.amend(progress.model_copy(update={"best_step": None, "best": {}}))
 
-    def newest(self, quickly: bool = False) -> Checkpoint | None:
-        """The newest checkpoint that is whole. Damaged ones are reported and passed over."""
+    def newest(
+        self, verify: Collection[str] | None = ALL_PARTS, only_if_best: bool = False
+    ) -> Checkpoint | None:
+        """The newest checkpoint that is whole. Damaged ones are reported and passed over.
+
+        With `only_if_best`, one that merely names an earlier best is not read beyond that.
+        """
         paths = self._checkpoint_paths()
         for path in reversed(paths):
             try:
-                return _verified(path, quickly)
+                unread = only_if_best and not _is_best(Checkpoint(path))
+                return _opened(path, None if unread else verify)
             except DamagedError as error:
                 if path == paths[0]:
                     raise DamagedError(f"{error}, and there is no earlier one") from None
@@ -70,7 +80,7 @@ class RunFolder:
         self.path.mkdir(parents=True, exist_ok=True)
         with locked(self.path / _LOCK, f"another job is running in {self.path}"):
             if not (self.path / _MARKER).exists():
-                write_text(self.path / _MARKER, json.dumps({"format": FORMAT}) + "\n")
+                self._write_marker()
             yield
 
     def begin(self, config: Config, step: int) -> None:
@@ -84,6 +94,7 @@ class RunFolder:
                 aside = path.with_name(f"damaged-{path.name}")
                 remove(aside)
                 path.rename(aside)
+        self._write_marker()
         write_text(self.path / "config.yaml", dump_config(config))
 
     def prune(self, keep: int) -> None:
@@ -100,6 +111,9 @@ class RunFolder:
                 kept.add(self.checkpoint_path(best_step))
         for path in set(paths) - kept:
             discard(path)
+
+    def _write_marker(self) -> None:
+        write_text(self.path / _MARKER, json.dumps({"format": FORMAT}) + "\n")
 
     def _checkpoint_paths(self) -> list[Path]:
         return sorted(self.checkpoints.glob("step-" + "[0-9]" * 9))
@@ -118,7 +132,12 @@ class RunFolder:
         check_format(version, self.path)
 
 
-def _verified(path: Path, quickly: bool) -> Checkpoint:
+def _is_best(checkpoint: Checkpoint) -> bool:
+    return checkpoint.progress.best_step in (None, checkpoint.progress.step)
+
+
+def _opened(path: Path, verify: Collection[str] | None) -> Checkpoint:
     checkpoint = Checkpoint(path)
-    checkpoint.verify(quickly)
+    if verify is not None:
+        checkpoint.verify(verify)
     return checkpoint

@@ -2,27 +2,25 @@
 
 import json
 import zlib
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import torch
 from pydantic import BaseModel
 
-from dlrm.checkpoint.tensor_file import TensorFile, Value, blocks, header, raw
-from dlrm.config import Config, dump_config, load_config
+from dlrm.checkpoint import migrations
+from dlrm.checkpoint.tensor_file import DamagedError, TensorFile, Value, blocks, header, raw
+from dlrm.config import Config, dump_config
 from dlrm.data import Encoder
 from dlrm.durable import staged, write_text
 from dlrm.errors import DlrmError
 from dlrm.formats import FORMAT, check_format
 
 MANIFEST = "checkpoint.json"
+SCORING_PARTS, ALL_PARTS = ("weights",), ("weights", "optimizer")
 _OPTIMIZER = "optimizer.safetensors"
-_QUICKLY_VERIFIED_BYTES = 1 << 27
-
-
-class DamagedError(DlrmError):
-    """A checkpoint's files are not what was written."""
 
 
 class NotFiniteError(DlrmError):
@@ -49,13 +47,13 @@ class _Manifest(BaseModel):
     format: int = FORMAT
     progress: Progress
     data_fingerprint: str
+    logit_shift: float = 0.0
     files: dict[str, tuple[int, int]]
     """Each file's size and CRC-32."""
-    crc: int = 0
-    """Of the other fields."""
 
-    def checksum(self) -> int:
-        return zlib.crc32(json.dumps(self.model_dump(exclude={"crc"}), sort_keys=True).encode())
+
+def _checksum(fields: Mapping[str, Any]) -> int:
+    return zlib.crc32(json.dumps(fields, sort_keys=True).encode())
 
 
 class Checkpoint:
@@ -68,22 +66,23 @@ class Checkpoint:
             manifest = _Manifest.model_validate(fields)
         except (FileNotFoundError, ValueError, KeyError, TypeError) as error:
             raise self._damaged(f"{MANIFEST} is missing or unreadable") from error
-        if manifest.crc != manifest.checksum():
+        if fields.pop("crc", None) != _checksum(fields):
             raise self._damaged(f"{MANIFEST} fails its checksum")
         self.progress, self.data_fingerprint = manifest.progress, manifest.data_fingerprint
-        self._files = manifest.files
+        self.logit_shift, self._manifest, self._files = (
+            manifest.logit_shift,
+            manifest,
+            manifest.files,
+        )
         for name, (size, _) in self._files.items():
             # Scoring needs no optimizer state, so people may leave it behind.
             if name != _OPTIMIZER and _size(path / name) != size:
                 raise self._damaged(f"{name} is missing or has the wrong size")
 
-    def verify(self, quickly: bool = False) -> None:
-        """Compares each file's checksum, or `quickly` only those of the small files that score."""
-        names = [
-            name
-            for name, (size, _) in self._files.items()
-            if not quickly or (size <= _QUICKLY_VERIFIED_BYTES and name != _OPTIMIZER)
-        ]
+    def verify(self, parts: Collection[str] = ALL_PARTS) -> None:
+        """Compares the checksums of the config, the encoder and these parts' tensor files."""
+        skipped = [f"{part}.safetensors" for part in ALL_PARTS if part not in parts]
+        names = [name for name in self._files if name not in skipped]
 
         def is_whole(name: str) -> bool:
             return (self.path / name).is_file() and _measure(self.path / name) == self._files[name]
@@ -94,24 +93,26 @@ class Checkpoint:
                     raise self._damaged(f"{name} is missing or fails its checksum")
 
     def config(self) -> Config:
-        return load_config(self.path / "config.yaml")
+        return migrations.load_saved_config(self.path / "config.yaml")
 
     def encoder(self) -> Encoder:
         return Encoder.load(self.path / "encoder")
 
     def tensors(self, part: str) -> TensorFile:
         """The `weights` or the `optimizer` state."""
-        return TensorFile(self.path / f"{part}.safetensors")
+        path, version = self.path / f"{part}.safetensors", self._manifest.format
+        return TensorFile(path, lambda name: migrations.tensor_name(name, part, version))
 
     def restore(self, parts: Mapping[str, Mapping[str, Value]]) -> None:
         for part, values in parts.items():
             file = self.tensors(part)
+            file.check(values)
             for name, value in values.items():
                 file.read_into(name, value)
 
     def amend(self, progress: Progress) -> None:
         """Records what has since been learned about these weights, such as their validation."""
-        _write_manifest(self.path, progress, self.data_fingerprint, self._files)
+        _write_manifest(self.path, self._manifest.model_copy(update={"progress": progress}))
 
     def _damaged(self, reason: str) -> DamagedError:
         return DamagedError(f"checkpoint {self.path} is damaged: {reason}")
@@ -124,6 +125,7 @@ def write_checkpoint(
     parts: Mapping[str, Mapping[str, Value]],
     progress: Progress,
     data_fingerprint: str,
+    logit_shift: float = 0.0,
 ) -> None:
     """Writes the folder whole or not at all. Weights that are not finite are refused."""
     with staged(path) as folder:
@@ -138,7 +140,13 @@ def write_checkpoint(
         for part, values in parts.items():
             name = f"{part}.safetensors"
             files[name] = _write_tensors(folder / name, values)
-        _write_manifest(folder, progress, data_fingerprint, files)
+        manifest = _Manifest(
+            progress=progress,
+            data_fingerprint=data_fingerprint,
+            logit_shift=logit_shift,
+            files=files,
+        )
+        _write_manifest(folder, manifest)
 
 
 def assist_checkpoint(parts: Mapping[str, Mapping[str, Value]]) -> None:
@@ -148,12 +156,9 @@ def assist_checkpoint(parts: Mapping[str, Mapping[str, Value]]) -> None:
             pass
 
 
-def _write_manifest(
-    folder: Path, progress: Progress, data_fingerprint: str, files: dict[str, tuple[int, int]]
-) -> None:
-    manifest = _Manifest(progress=progress, data_fingerprint=data_fingerprint, files=files)
-    manifest.crc = manifest.checksum()
-    write_text(folder / MANIFEST, manifest.model_dump_json(indent=2) + "\n")
+def _write_manifest(folder: Path, manifest: _Manifest) -> None:
+    fields = manifest.model_dump(mode="json")
+    write_text(folder / MANIFEST, json.dumps(fields | {"crc": _checksum(fields)}, indent=2) + "\n")
 
 
 def _write_tensors(path: Path, values: Mapping[str, Value]) -> tuple[int, int]:
@@ -162,7 +167,8 @@ def _write_tensors(path: Path, values: Mapping[str, Value]) -> tuple[int, int]:
         file.write(start)
         crc = zlib.crc32(start)
         for name, block in blocks(values):
-            if not torch.stack(block.aminmax()).isfinite().all():
+            extremes = torch.stack(block.aminmax())
+            if (~extremes.isfinite() if values[name].trained else extremes.isnan()).any():
                 raise NotFiniteError(name)
             data = raw(block)
             next_crc = checksummer.submit(zlib.crc32, data, crc)

@@ -9,19 +9,36 @@ import math
 import mmap
 import struct
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
+from dlrm.errors import DlrmError
+
 _BLOCK_BYTES = 1 << 23
-_DTYPE_NAMES = {torch.float32: "F32", torch.bfloat16: "BF16"}
+_DTYPE_NAMES = {
+    torch.float64: "F64",
+    torch.float32: "F32",
+    torch.float16: "F16",
+    torch.bfloat16: "BF16",
+    torch.int64: "I64",
+    torch.int32: "I32",
+    torch.int16: "I16",
+    torch.int8: "I8",
+    torch.uint8: "U8",
+    torch.bool: "BOOL",
+}
 _DTYPES = {name: dtype for dtype, name in _DTYPE_NAMES.items()}
 _ALIGNMENT = 64
 # Without it, Linux refuses a private map larger than its memory. Python names it from 3.13 on.
 _MAP_NORESERVE = 0x4000 if sys.platform == "linux" else 0
+
+
+class DamagedError(DlrmError):
+    """A checkpoint's files are not what was written."""
 
 
 class Value(Protocol):
@@ -29,6 +46,8 @@ class Value(Protocol):
 
     shape: tuple[int, ...]
     dtype: torch.dtype
+    trained: bool
+    """False for buffers and frozen parameters, which may hold infinities, as a mask does."""
 
     def read(self, start: int, stop: int) -> Tensor: ...
 
@@ -36,14 +55,19 @@ class Value(Protocol):
 
 
 def _spans(shape: tuple[int, ...], dtype: torch.dtype) -> Iterator[tuple[int, int]]:
-    step = max(_BLOCK_BYTES // (math.prod(shape[1:]) * dtype.itemsize), 1)
-    return ((start, min(start + step, shape[0])) for start in range(0, shape[0], step))
+    if not math.prod(shape):
+        return iter(())
+    rows, *rest = shape or (1,)
+    step = max(_BLOCK_BYTES // (math.prod(rest) * dtype.itemsize), 1)
+    return ((start, min(start + step, rows)) for start in range(0, rows, step))
 
 
 def header(values: Mapping[str, Value]) -> bytes:
     entries, offset = {}, 0
     for name, value in values.items():
         end = offset + math.prod(value.shape) * value.dtype.itemsize
+        if value.dtype not in _DTYPE_NAMES:
+            raise DlrmError(f"{name} is {value.dtype}, which a checkpoint cannot hold")
         dtype = _DTYPE_NAMES[value.dtype]
         entries[name] = {"dtype": dtype, "shape": value.shape, "data_offsets": [offset, end]}
         offset = end
@@ -60,21 +84,45 @@ def blocks(values: Mapping[str, Value]) -> Iterator[tuple[str, Tensor]]:
 
 
 def raw(block: Tensor) -> memoryview:
-    return block.cpu().flatten().view(torch.uint8).numpy().data
+    return block.cpu().flatten().contiguous().view(torch.uint8).numpy().data
 
 
 class TensorFile:
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        with path.open("rb") as file:
-            (length,) = struct.unpack("<Q", file.read(8))
-            entries = json.loads(file.read(length))
-        self.shapes = {name: tuple(entry["shape"]) for name, entry in entries.items()}
-        self._dtypes = {name: _DTYPES[entry["dtype"]] for name, entry in entries.items()}
-        self._starts = {name: 8 + length + e["data_offsets"][0] for name, e in entries.items()}
+    """The library's reader maps a whole file privately, which fails for one larger than memory."""
+
+    def __init__(self, path: Path, rename: Callable[[str], str] = str) -> None:
+        self.path, size = path, path.stat().st_size
+        try:
+            with path.open("rb") as file:
+                (length,) = struct.unpack("<Q", file.read(8))
+                stored = json.loads(file.read(min(length, size)))
+            entries = {rename(name): entry for name, entry in stored.items()}
+            self.shapes = {name: tuple(entry["shape"]) for name, entry in entries.items()}
+            self._dtypes = {name: _DTYPES[entry["dtype"]] for name, entry in entries.items()}
+            self._starts, end = {}, 8 + length
+            for name, entry in entries.items():
+                self._starts[name] = end
+                end += math.prod(self.shapes[name]) * self._dtypes[name].itemsize
+                if entry["data_offsets"] != [self._starts[name] - 8 - length, end - 8 - length]:
+                    raise ValueError(name)
+        except (ValueError, KeyError, TypeError, AttributeError, struct.error) as error:
+            raise DamagedError(f"{path} is damaged: its header is unreadable") from error
+        if end != size:
+            raise DamagedError(f"{path} is damaged: its size is not that of its tensors")
+
+    def check(self, values: Mapping[str, Value]) -> None:
+        """Refuses a file whose names, shapes or dtypes are not those of `values`."""
+        saved = {name: _describe(shape, self._dtypes[name]) for name, shape in self.shapes.items()}
+        wanted = {name: _describe(value.shape, value.dtype) for name, value in values.items()}
+        for name in wanted | saved:
+            if saved.get(name) != wanted.get(name):
+                raise DlrmError(
+                    f"{self.path} does not fit the model: {name} is {saved.get(name, 'missing')} "
+                    f"in the file, but {wanted.get(name, 'missing')} in the model"
+                )
 
     def read_into(self, name: str, value: Value) -> None:
-        """Fills `value`, or its first rows where it has more than were saved."""
+        """Fills `value`, a block at a time."""
         shape, dtype = self.shapes[name], self._dtypes[name]
         buffer = None
         with self.path.open("rb") as file:
@@ -85,11 +133,18 @@ class TensorFile:
                 file.readinto(raw(buffer[: stop - start]))
                 value.write(start, buffer[: stop - start])
 
-    def map(self, name: str, shape: tuple[int, ...]) -> Tensor:
-        """The memory from `name` on, as `shape`. Pages load on use, and writes stay private."""
+    def map(self, names: Sequence[str]) -> Tensor:
+        """The file's first tensors, as one matrix. Pages load on use, and writes stay private."""
+        if list(self.shapes)[: len(names)] != list(names):
+            raise DamagedError(f"{self.path} is damaged: its tables are out of order")
         with self.path.open("rb") as file:
             memory = mmap.mmap(file.fileno(), 0, mmap.MAP_PRIVATE | _MAP_NORESERVE)
-        dtype, start = self._dtypes[name], self._starts[name]
-        return torch.frombuffer(memory, dtype=dtype, count=math.prod(shape), offset=start).view(
-            shape
+        first, count = names[0], sum(math.prod(self.shapes[name]) for name in names)
+        flat = torch.frombuffer(
+            memory, dtype=self._dtypes[first], count=count, offset=self._starts[first]
         )
+        return flat.view(-1, *self.shapes[first][1:])
+
+
+def _describe(shape: Sequence[int], dtype: torch.dtype) -> str:
+    return f"{str(dtype).removeprefix('torch.')} {list(shape)}"

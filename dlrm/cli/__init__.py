@@ -7,7 +7,8 @@ from collections.abc import Sequence
 
 import typer
 
-from dlrm.cli import learn, measure, score
+from dlrm.cli import bench, evaluate, export, generate, memory, predict, prepare, train
+from dlrm.cli.command import StrictCommand
 from dlrm.errors import DlrmError, StoppedError
 from dlrm.notes import show_notes
 
@@ -19,16 +20,16 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 for command in (
-    learn.train,
-    score.evaluate,
-    score.predict,
-    learn.prepare,
-    measure.memory,
-    measure.bench,
-    score.export,
-    learn.generate,
+    train.train,
+    evaluate.evaluate,
+    predict.predict,
+    prepare.prepare,
+    memory.memory,
+    bench.bench,
+    export.export,
+    generate.generate,
 ):
-    app.command()(command)
+    app.command(cls=StrictCommand)(command)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

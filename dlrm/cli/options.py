@@ -7,6 +7,7 @@ from typer import Argument, Option
 
 from dlrm.config import Config, DeviceKind, Precision, load_settings, parse_assignments
 from dlrm.config.data import ROLES
+from dlrm.training.start import open_config
 
 ConfigFile = Annotated[Path | None, Argument(metavar="[CONFIG]", help="A YAML config.")]
 Run = Annotated[Path, Argument(metavar="RUN", help="A run folder, or one of its checkpoints.")]
@@ -32,6 +33,10 @@ Ignore = Annotated[
     list[str] | None, Option("--ignore", metavar="A,B", help="Columns to leave out.")
 ]
 
+Model = Annotated[
+    str | None, Option("--model", metavar="MODULE:CLASS", help="A network of your own.")
+]
+
 Device = Annotated[DeviceKind | None, Option("--device", help="auto is cuda where there is a GPU.")]
 Devices = Annotated[int | None, Option("--devices", min=1, help="GPUs, or CPU processes.")]
 BatchSize = Annotated[
@@ -51,6 +56,10 @@ Quantize = Annotated[
 def build_config(path: Path | Config | None, assignments: list[str] | None, **flags: Any) -> Config:
     """The config file, then `--set`, then the flags that were given, named as in `dlrm.train`."""
     for role in flags.keys() & ROLES:
-        if flags[role] is not None:
-            flags[role] = [name.strip() for names in flags[role] for name in names.split(",")]
-    return load_settings(path, parse_assignments(assignments or []), **flags)
+        flags[role] = column_names(flags[role])
+    return load_settings(open_config(path), parse_assignments(assignments or []), **flags)
+
+
+def column_names(given: list[str] | None) -> list[str] | None:
+    """The names in a flag that repeats and also takes `a,b`."""
+    return given and [name.strip() for names in given for name in names.split(",")]

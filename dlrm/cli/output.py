@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+from dlrm.text_table import format_table
+
 
 def _cell(value: Any) -> str:
     if value is None:
@@ -11,14 +13,11 @@ def _cell(value: Any) -> str:
 
 
 def print_fields(fields: Mapping[str, Any]) -> None:
-    width = max(map(len, fields))
-    for name, value in fields.items():
-        print(f"{name:<{width}}  {_cell(value)}")
+    lines = [[name, _cell(value)] for name, value in fields.items()]
+    print(format_table(["", ""], lines, 2))
 
 
 def print_groups(column: str, groups: Mapping[str, Mapping[str, Any]]) -> None:
     names = next(iter(groups.values()), {})
-    lines = [[column, *names], *([g, *map(_cell, row.values())] for g, row in groups.items())]
-    widths = [max(map(len, cells)) for cells in zip(*lines, strict=True)]
-    for line in lines:
-        print("  ".join(map(str.ljust, line, widths)).rstrip())
+    lines = [[group, *map(_cell, row.values())] for group, row in groups.items()]
+    print(format_table([column, *names], lines, 1 + len(names)))

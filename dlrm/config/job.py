@@ -17,13 +17,15 @@ class Config(Section):
     out: str | None = None
     """The run folder."""
     seed: int = Field(default=0, ge=0, lt=2**32)
-    """Decides the held-out rows, the initial weights, the order of samples and the noise."""
+    """Decides the held-out rows, the initial weights, the order of samples and dropout."""
     device: DeviceKind = "auto"
     """`auto` is `cuda` where there is a GPU."""
     devices: int | None = Field(default=None, gt=0, le=2**16)
     """How many GPUs, or CPU processes. By default one, or as many as torchrun started."""
     kernels: KernelName = "auto"
     """`auto` is `triton` on a GPU and `numba` on a CPU. `reference` is plain torch."""
+    replay: bool = True
+    """Replay the steps of a network that allows it from CUDA graphs, or a CPU's recording."""
     data: DataConfig = DataConfig()
     inputs: InputsConfig = InputsConfig()
     model: ModelConfig = ModelConfig()

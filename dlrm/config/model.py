@@ -1,8 +1,16 @@
 """Settings for the model and its tables."""
 
-from typing import Annotated, Literal, Self
+import json
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import (
+    Field,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
 
 from dlrm.config.section import Section
 
@@ -37,15 +45,36 @@ class InputsConfig(Section):
     """How many ids a bag holds, for `memory` and `bench` without data."""
 
 
+MAX_DOT_TABLES = 100
+"""The dot interaction's cost grows with the square of the tables, so `auto` stops using it here."""
+
+DLRM_KEYS = (
+    "bottom",
+    "top",
+    "interaction",
+    "itself",
+    "cross_layers",
+    "cross_rank",
+    "first_order",
+    "dropout",
+    "init",
+)
+"""The keys of `model` that only the built-in network reads."""
+
+
 class ModelConfig(Section):
+    network: str | None = None
+    """The name of the class that `--model` gave. The run records it, and never imports it."""
+    options: dict[str, Any] = {}
+    """Keyword arguments for that class, as in `{hidden: 64}` or `model.options.hidden=64`."""
     dim: Width = 16
     """The width of a table row, and of the bottom MLP's output."""
     bottom: list[Width] = [64]
     """The bottom MLP's hidden widths. A last layer of width `dim` follows them."""
     top: list[Width] = [128, 64]
     """The top MLP's hidden widths. A last layer gives the logit."""
-    interaction: Literal["dot", "cat", "cross"] = "dot"
-    """Pairwise dot products, concatenation, or DCNv2's low-rank cross network."""
+    interaction: Literal["auto", "dot", "cat", "cross"] = "auto"
+    """Dot products, concatenation or DCNv2's cross network. `auto`: `cat` past 100 tables."""
     itself: bool = False
     """With `dot`, also take each vector's product with itself."""
     cross_layers: PositiveInt = 3
@@ -53,7 +82,7 @@ class ModelConfig(Section):
     cross_rank: Width = 64
     """With `cross`, the rank of each layer's matrix."""
     first_order: bool = True
-    """Add a linear function of the bags to the logit, so that an id can count by itself."""
+    """Add a linear function of the pooled rows to the logit, so that an id can count by itself."""
     dropout: float = Field(default=0.0, ge=0, lt=1)
     """The share of the MLPs' hidden activations zeroed in training."""
     loss: Literal["bce", "mse"] = "bce"
@@ -61,12 +90,27 @@ class ModelConfig(Section):
     init: Literal["base_rate"] | Initializer = "base_rate"
     """How the MLPs start: `base_rate`, `dlrm`, `fan_in`, `{mean, std}` or `{low, high}`."""
 
+    @field_validator("options")
+    @classmethod
+    def _as_saved(cls, options: dict[str, Any]) -> dict[str, Any]:
+        """The network gets the same values when it is trained and when it is loaded."""
+        try:
+            return json.loads(json.dumps(options, allow_nan=False))
+        except (TypeError, ValueError):
+            raise ValueError("takes finite numbers, text, booleans, lists and dicts") from None
+
     @model_validator(mode="after")
     def _check_interaction_keys(self) -> Self:
+        interaction = "dot" if self.interaction == "auto" else self.interaction
         for key, needs in ("itself", "dot"), ("cross_layers", "cross"), ("cross_rank", "cross"):
-            if self.changed(key) and self.interaction != needs:
+            if self.changed(key) and interaction != needs:
                 raise ValueError(f"{key} needs model.interaction={needs}")
         return self
+
+    def interaction_for(self, tables: int) -> Literal["dot", "cat", "cross"]:
+        if self.interaction != "auto":
+            return self.interaction
+        return "dot" if self.itself or tables <= MAX_DOT_TABLES else "cat"
 
 
 class TablesConfig(Section):

@@ -2,6 +2,7 @@
 
 import difflib
 import os
+import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, get_origin
@@ -15,6 +16,12 @@ from dlrm.config.section import Section
 from dlrm.errors import DlrmError
 
 _INITIALIZERS = "takes dlrm, fan_in, {mean: 0, std: 0.1} or {low: -1, high: 1}, spaces included"
+_OPTIONS = "model.options"
+_OPTION_TYPES = {
+    "bool": r"[Tt]rue|[Ff]alse",
+    "int": r"-?(0|[1-9]\d*)",
+    "float": r"-?(\d+\.\d*|\.\d+|\d+(?=[eE]))([eE][-+]?\d+)?",
+}
 _FLAG_KEYS = {
     name: f"{section}.{name}"
     for section, names in {
@@ -35,6 +42,9 @@ def load_config(
         settings = {} if base is None else _read_yaml(Path(base))
     nested: dict[str, Any] = {}
     for key, value in [*_dotted(settings), *_dotted(overrides or {})]:
+        if key.startswith(f"{_OPTIONS}."):
+            earlier = nested.get("model", {}).get("options") or {}
+            key, value = _OPTIONS, {**earlier, key.removeprefix(f"{_OPTIONS}."): value}
         section, _, name = key.rpartition(".")
         if isinstance(value, os.PathLike):
             value = os.fspath(value)
@@ -71,8 +81,11 @@ def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
         key, equals, text = assignment.partition("=")
         if not equals:
             raise DlrmError(f"--set takes section.key=value, not {assignment!r}")
-        structured = text.startswith(("[", "{"))
-        overrides[key.strip()] = _parse(text, key) if structured else _nulls(text)
+        key = key.strip()
+        if key.startswith(_OPTIONS):
+            overrides[key] = _parse(f"options: {text}", key)["options"]
+        else:
+            overrides[key] = _parse(text, key) if text.startswith(("[", "{")) else _nulls(text)
     return overrides
 
 
@@ -87,7 +100,21 @@ class _TextLoader(yaml.SafeLoader):
         keys = [str(key.value) for key, _ in node.value]
         if repeated := [key for key in keys if keys.count(key) > 1]:
             raise yaml.YAMLError(f"{repeated[0]} is given twice")
+        for key, value in node.value:
+            if key.value == "options" or str(key.value).startswith(_OPTIONS):
+                _type_scalars(value)
         super().flatten_mapping(node)
+
+
+def _type_scalars(node: yaml.Node) -> None:
+    """A network's options have no schema, so unquoted numbers and booleans are taken as such."""
+    if isinstance(node, yaml.CollectionNode):
+        for item in node.value:
+            _type_scalars(item[1] if isinstance(node, yaml.MappingNode) else item)
+    elif isinstance(node, yaml.ScalarNode) and not node.style:
+        for kind, pattern in _OPTION_TYPES.items():
+            if re.fullmatch(pattern, node.value):
+                node.tag = f"tag:yaml.org,2002:{kind}"
 
 
 _TextLoader.yaml_implicit_resolvers = {
@@ -140,7 +167,7 @@ def _dotted(settings: Mapping[str, Any]) -> list[tuple[str, Any]]:
             raise DlrmError(f"{key} is a section: set one of its keys, as in {key}.KEY=VALUE")
     known = list(Config().flatten())
     for key, _ in pairs:
-        if key not in known:
+        if key not in known and not key.startswith(f"{_OPTIONS}."):
             raise DlrmError(f"unknown config key {key}; the nearest is {_nearest(key, known)}")
     return pairs
 

@@ -13,15 +13,21 @@ from pydantic import (
 
 from dlrm.config.section import Section
 
-OptimizerName = Literal["sgd", "adagrad", "rowwise_adagrad"]
+KernelRule = Literal["sgd", "adagrad", "rowwise_adagrad"]
+"""The rules that the kernels apply, and so those that tables can have."""
+OptimizerName = Literal[KernelRule, "adamw"]
 Precision = Literal["fp32", "bf16"]
+
+_DEFAULT_LR, _DEFAULT_ADAMW_LR = 0.03, 0.001
 
 
 class OptimizerConfig(Section):
     name: OptimizerName = "adagrad"
-    """`sgd` is the weighted sum. `rowwise_adagrad` keeps one accumulator per table row."""
-    lr: PositiveFloat = 0.03
-    """The learning rate."""
+    """`sgd` (the weighted sum), `adagrad`, `rowwise_adagrad`, or for the network alone `adamw`."""
+    table_name: KernelRule | None = None
+    """The tables' rule, where it differs from `name`. Beside `adamw` it is `adagrad`."""
+    lr: PositiveFloat | None = None
+    """The learning rate. By default 0.03, but 0.001 for the weights that `adamw` updates."""
     table_lr: PositiveFloat | None = None
     """The tables' learning rate, where it differs from `lr`."""
     table_prior: NonNegativeFloat = 0.1
@@ -29,7 +35,7 @@ class OptimizerConfig(Section):
     average: bool = True
     """Validate and score with a running average of all weights but the tables."""
     weight_decay: NonNegativeFloat = 0.0
-    """Each step scales the MLPs by `1 - lr * weight_decay`."""
+    """Each step scales the network's weights by `1 - lr * weight_decay`."""
     table_weight_decay: NonNegativeFloat = 0.0
     """Each step scales the rows that it touches by `1 - table_lr * table_weight_decay`."""
     warmup_steps: NonNegativeInt = 0
@@ -43,9 +49,23 @@ class OptimizerConfig(Section):
     def _check_keys_act(self) -> Self:
         if self.decay_start and not self.decay_steps:
             raise ValueError("decay_start needs decay_steps")
-        if self.name == "sgd" and self.table_prior and self.changed("table_prior"):
+        if self.table_rule == "sgd" and self.table_prior and self.changed("table_prior"):
             raise ValueError("table_prior has no effect on sgd")
         return self
+
+    @property
+    def dense_rule(self) -> OptimizerName:
+        return "adagrad" if self.name == "rowwise_adagrad" else self.name
+
+    @property
+    def table_rule(self) -> KernelRule:
+        return self.table_name or ("adagrad" if self.name == "adamw" else self.name)
+
+    @property
+    def rates(self) -> tuple[float, float]:
+        """The learning rates of the network and of the tables."""
+        default = _DEFAULT_ADAMW_LR if self.name == "adamw" else _DEFAULT_LR
+        return self.lr or default, self.table_lr or self.lr or _DEFAULT_LR
 
 
 class TrainingConfig(Section):

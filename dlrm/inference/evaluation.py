@@ -10,7 +10,7 @@ from torch import Tensor
 
 from dlrm.batch import Batch
 from dlrm.inference.output import as_text
-from dlrm.metrics import Tally, mean_auc
+from dlrm.metrics import MetricAccumulator, mean_auc
 
 Scored = tuple[Tensor, Batch, pa.Table]
 """A block of rows: their logits, their encoding and their kept columns."""
@@ -20,7 +20,7 @@ class _Grouping:
     """A tally by the values of one column."""
 
     def __init__(self, column: str) -> None:
-        self.column, self.tally = column, Tally()
+        self.column, self.tally = column, MetricAccumulator()
         self.numbers: dict[str, int] = {}
 
     def add(self, logits: Tensor, batch: Batch, kept: pa.Table) -> None:
@@ -40,7 +40,7 @@ def columns_needed(by: str | None, user: str | None) -> list[str]:
 
 
 def evaluate(blocks: Iterable[Scored], by: str | None, user: str | None) -> dict[str, Any]:
-    total = Tally()
+    total = MetricAccumulator()
     groupings = {column: _Grouping(column) for column in columns_needed(by, user)}
     for logits, batch, kept in blocks:
         total.add(logits, batch)

@@ -19,12 +19,12 @@ from dlrm.data import Encoder
 from dlrm.durable import staged
 from dlrm.errors import DlrmError
 from dlrm.inference.weights import load_model
-from dlrm.model import DLRM
+from dlrm.model import Model, NetworkClass
 
 _ROWS_AT_ONCE = 1 << 18
 
 
-def export_run(run: Path, out: Path) -> None:
+def export_run(run: Path, out: Path, network: NetworkClass = None) -> None:
     """Writes the folder `out`, whole or not at all."""
     if importlib.util.find_spec("onnxscript") is None:
         raise DlrmError("export needs its extra: pip install onnx onnxscript")
@@ -33,7 +33,7 @@ def export_run(run: Path, out: Path) -> None:
     checkpoint = RunFolder(run).best()
     encoder = checkpoint.encoder()
     config = load_config(checkpoint.config(), {"kernels": "reference"})
-    model = load_model(checkpoint, encoder.shape, config, torch.device("cpu"))
+    model = load_model(checkpoint, encoder.shape, config, torch.device("cpu"), network)
     with staged(out.resolve()) as folder:
         folder.mkdir(parents=True)
         encoder.export(folder / "encoder")
@@ -44,7 +44,7 @@ def export_run(run: Path, out: Path) -> None:
 class _Served(nn.Module):
     """The model with a lookup that ONNX can express, and probabilities for its output."""
 
-    def __init__(self, model: DLRM, logit_offset: float) -> None:
+    def __init__(self, model: Model, logit_offset: float) -> None:
         super().__init__()
         self.model, self.logit_offset = model, logit_offset
 
@@ -86,7 +86,7 @@ def _write_onnx(served: _Served, path: Path) -> None:
     program.save(path, external_data=True)
 
 
-def _write_embeddings(model: DLRM, encoder: Encoder, folder: Path) -> None:
+def _write_embeddings(model: Model, encoder: Encoder, folder: Path) -> None:
     """A file per table, numbered because a column's name may not be fit for a path."""
     folder.mkdir()
     files = {}

@@ -10,18 +10,17 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from dlrm.batch import Batch
+from dlrm.batch import Batch, InputShape
 from dlrm.checkpoint import Checkpoint, RunFolder
-from dlrm.config import Config, load_config
+from dlrm.config import Config, load_config, refuse_unused_keys
 from dlrm.data import READING_KEYS
 from dlrm.errors import DlrmError
 from dlrm.inference.output import score_writer
 from dlrm.inference.predictor import Predictor
 from dlrm.inference.scorer import Scorer
 from dlrm.inference.weights import load_model, scoring_config
-from dlrm.kernels import kernel_name
 from dlrm.memory.capacity import free_and_total
-from dlrm.model import DLRM, checked_dtype
+from dlrm.model import DTYPES, Model, compute_dtype, import_network
 from dlrm.notes import show_notes
 from dlrm.parallel.replica import Replica
 from dlrm.parallel.world import World
@@ -29,7 +28,7 @@ from dlrm.parallel.world import World
 Job = dict[str, Any]
 """A command's flags by name."""
 
-_HARDWARE_KEYS = ("kernels", "tables.placement", "tables.shard_above_rows")
+_HARDWARE_KEYS = ("kernels", "replay", "tables.placement", "tables.shard_above_rows")
 _MOST_FOR_REPLICAS = 0.9
 """The share of a GPU's free memory that whole tables may take before they are sharded."""
 
@@ -70,22 +69,27 @@ def _check_is_not_input(out: Path, source: str) -> None:
 
 
 def _predictor(world: World, job: Job) -> Predictor:
-    show_notes(speaking=world.is_leader)
-    checkpoint = Checkpoint(world.from_leader(RunFolder(job["run"]).best().path))
+    show_notes(enabled=world.is_leader)
+    network = import_network(job["model"])
+    with world.heartbeat():
+        best = RunFolder(job["run"]).best() if world.is_leader else None
+    checkpoint = world.broadcast(best)
     encoder, config = checkpoint.encoder(), _configured(checkpoint, job["set"])
-    reading = load_config(None, job["set"]).data
-    model = DLRM.unallocated(encoder.shape, config)
-    if _wants_sharding(model, world, job["quantize"]):
-        dtype = checked_dtype(job["precision"], kernel_name(config.kernels, world.device.type))
+    shape, reading = encoder.shape, load_config(None, job["set"]).data
+    refuse_unused_keys(config, shape.dense, has_data=True, saved=[checkpoint.config().flatten()])
+    if _wants_sharding(shape, config, world, job["quantize"]):
+        dtype = compute_dtype(job["precision"], config.kernels, world.device)
+        model = Model(shape, config, network)
+        model.logit_shift = checkpoint.logit_shift
         replica = Replica(model, world, sharded=True)
-        with world.taking_long():
+        with world.heartbeat():
             checkpoint.restore({"weights": replica.weights()})
         logits = _gathered(world, lambda batch: replica.score(batch, dtype))
     else:
-        with world.taking_long():
-            model = load_model(checkpoint, encoder.shape, config, world.device, job["quantize"])
+        with world.heartbeat():
+            model = load_model(checkpoint, shape, config, world.device, network, job["quantize"])
         scorer = Scorer(model, job["precision"])
-        logits = _gathered(world, lambda batch: scorer.logits(batch[world.share(len(batch))]))
+        logits = _gathered(world, lambda batch: scorer.logits(batch[world.local_slice(len(batch))]))
     return Predictor(model, encoder, logits, world.device, reading)
 
 
@@ -97,15 +101,18 @@ def _configured(checkpoint: Checkpoint, overrides: dict[str, Any]) -> Config:
     return config
 
 
-def _wants_sharding(model: DLRM, world: World, quantization: str | None) -> bool:
-    placement = model.config.tables.placement
+def _wants_sharding(
+    shape: InputShape, config: Config, world: World, quantization: str | None
+) -> bool:
+    placement = config.tables.placement
     if placement == "sharded" and quantization:
         raise DlrmError("--quantize works on whole tables: drop it or tables.placement=sharded")
     # CPU processes share one mapped copy, so only GPUs can gain from sharding.
     if placement != "auto" or world.size == 1 or quantization or world.device.type == "cpu":
         return placement == "sharded"
-    free = min(world.gather(free_and_total(world.device, world.local_size)[0]))
-    return model.tables.weight.nbytes > _MOST_FOR_REPLICAS * free
+    free = min(world.all_gather(free_and_total(world.device, world.local_size)[0]))
+    values = sum(table.rows for table in shape.tables) * config.model.dim
+    return values * DTYPES[config.tables.dtype].itemsize > _MOST_FOR_REPLICAS * free
 
 
 def _gathered(world: World, share_logits: Callable[[Batch], Tensor]) -> Callable[[Batch], Tensor]:
@@ -113,5 +120,5 @@ def _gathered(world: World, share_logits: Callable[[Batch], Tensor]) -> Callable
     if world.size == 1:
         return share_logits
     return lambda batch: torch.cat(
-        [torch.from_numpy(part) for part in world.gather(share_logits(batch).cpu().numpy())]
+        [torch.from_numpy(part) for part in world.all_gather(share_logits(batch).cpu().numpy())]
     )

@@ -13,15 +13,16 @@ from torch import Tensor
 
 from dlrm.batch import Batch
 from dlrm.checkpoint import RunFolder
+from dlrm.checkpoint.snapshot import SCORING_PARTS
 from dlrm.config import DataConfig, DeviceKind, Precision
 from dlrm.data import Encoder, Scan
 from dlrm.errors import DlrmError
 from dlrm.inference.evaluation import Scored, columns_needed, evaluate
 from dlrm.inference.scorer import Scorer
 from dlrm.inference.weights import Quantization, load_model, scoring_config
-from dlrm.model import DLRM
-from dlrm.notes import tell
-from dlrm.parallel.feed import feed
+from dlrm.model import Model, NetworkClass, import_network
+from dlrm.notes import log_note
+from dlrm.parallel.prefetch import prefetch
 from dlrm.parallel.worker import choose_device
 
 Rows = Any
@@ -39,7 +40,7 @@ class Predictor:
 
     def __init__(
         self,
-        model: DLRM,
+        model: Model,
         encoder: Encoder,
         logits: Callable[[Batch], Tensor],
         device: torch.device,
@@ -58,7 +59,7 @@ class Predictor:
         if isinstance(rows, list | tuple) and all(isinstance(row, Mapping) for row in rows):
             return self._score(self.encoder.encode_rows(rows), batch_size).sigmoid_().numpy()
         blocks = [logits.sigmoid_() for logits, _, _ in self.scan(rows, batch_size=batch_size)]
-        return torch.cat([torch.empty(0), *blocks]).numpy()
+        return torch.cat([torch.empty(0, dtype=torch.float32), *blocks]).numpy()
 
     def evaluate(
         self,
@@ -82,14 +83,14 @@ class Predictor:
         for batch, kept in _in_bursts(scan) if self.device.type == "cpu" else scan:
             yield self._score(batch, batch_size), batch, kept
         for note in scan.notes:
-            tell(note)
+            log_note(note)
 
     def _score(self, block: Batch, batch_size: int | None) -> Tensor:
         size = default_batch_size(self.device) if batch_size is None else batch_size
         if size < 1:
             raise DlrmError(f"batch_size must be positive, not {size}")
         batches = (block[start : start + size] for start in range(0, max(len(block), 1), size))
-        logits = [self._logits(batch) for batch in feed(batches, self.device)]
+        logits = [self._logits(batch) for batch in prefetch(batches, self.device)]
         joined = (logits[0] if len(logits) == 1 else torch.cat(logits)).cpu()
         if math.isnan(joined.numpy().max(initial=0)):
             raise DlrmError("the model gave NaN: its checkpoint is damaged, or its run diverged")
@@ -97,7 +98,7 @@ class Predictor:
 
 
 def _in_bursts(scan: Scan) -> Iterator[tuple[Batch, pa.Table]]:
-    """Lets reading and scoring take turns at the cores: scoring's threads wait on each other."""
+    """Reads many blocks, then scores them: scoring's threads stall if reading takes a core."""
     burst, size = [], 0
     for batch, kept in scan:
         burst.append((batch, kept))
@@ -113,9 +114,15 @@ def load(
     device: DeviceKind = "cpu",
     precision: Precision = "fp32",
     quantize: Quantization = None,
+    model: NetworkClass | str = None,
+    verify: bool = True,
 ) -> Predictor:
-    """A run's best checkpoint, or the checkpoint that `run` names, ready to score."""
-    checkpoint = RunFolder(os.fspath(run)).best()
-    encoder, place = checkpoint.encoder(), choose_device(device)
-    model = load_model(checkpoint, encoder.shape, scoring_config(checkpoint), place, quantize)
-    return Predictor(model, encoder, Scorer(model, precision).logits, place)
+    """A run's best checkpoint, or the checkpoint that `run` names, ready to score.
+
+    `model` is the class that the run was trained with, if any. `verify=False` skips the checksums.
+    """
+    network, place = import_network(model), choose_device(device)
+    checkpoint = RunFolder(os.fspath(run)).best(SCORING_PARTS if verify else None)
+    encoder, config = checkpoint.encoder(), scoring_config(checkpoint)
+    loaded = load_model(checkpoint, encoder.shape, config, place, network, quantize)
+    return Predictor(loaded, encoder, Scorer(loaded, precision).logits, place)

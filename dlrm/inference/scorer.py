@@ -9,9 +9,8 @@ from torch import Tensor, nn
 
 from dlrm.batch import Batch
 from dlrm.config import Precision
-from dlrm.kernels import kernel_name
 from dlrm.kernels.allocation import zeros
-from dlrm.model import DLRM, checked_dtype
+from dlrm.model import Model, compute_dtype
 from dlrm.parallel.graphs import replayed
 from dlrm.parallel.world import World
 
@@ -23,12 +22,16 @@ _graphs_in_use = threading.Lock()
 class Scorer:
     """Turns batches that are on the model's device into probabilities. Safe across threads."""
 
-    def __init__(self, model: DLRM, precision: Precision = "fp32") -> None:
+    def __init__(self, model: Model, precision: Precision = "fp32") -> None:
         self.model, self.device = model.eval(), model.tables.weight.device
-        self._kernels = kernel_name(model.config.kernels, self.device.type)
-        model.compute_dtype = checked_dtype(precision, self._kernels)
+        self._precision = precision
+        model.compute_dtype = compute_dtype(precision, model.config.kernels, self.device)
         self._in_use = _graphs_in_use if self.device.type == "cuda" else threading.Lock()
-        self._start_afresh()
+        self._reset_replay()
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """A copy makes its own lock and recordings."""
+        return Scorer, (self.model, self._precision)
 
     def __call__(self, batch: Batch) -> Tensor:
         return self.logits(batch).sigmoid_()
@@ -36,31 +39,31 @@ class Scorer:
     def logits(self, batch: Batch) -> Tensor:
         on_gpu = self.device.type == "cuda"
         with torch.no_grad():
-            # A CPU has room for several threads' work, so none of them waits for the recording.
+            # On a CPU, a thread that finds the recording in use runs eagerly instead of waiting.
             if not self._in_use.acquire(blocking=on_gpu):
                 return self._forward(batch)
             try:
-                if self._makeup() != self._recorded_makeup:
-                    self._start_afresh()
+                if self._fingerprint() != self._recorded_fingerprint:
+                    self._reset_replay()
                 with torch.cuda.device(self.device) if on_gpu else nullcontext():
                     return self._replayed(batch).clone()
             finally:
                 self._in_use.release()
 
-    def _start_afresh(self) -> None:
+    def _reset_replay(self) -> None:
         layers = list(self.model.modules())
         self._children = [layer._modules for layer in layers if layer._modules]
         self._tensors = [d for layer in layers for d in (layer._parameters, layer._buffers) if d]
         self._hooks = [
             d for layer in layers for d in (layer._forward_hooks, layer._forward_pre_hooks)
         ]
-        self._recorded_makeup = self._makeup()
+        self._recorded_fingerprint = self._fingerprint()
         self._replayed: Callable[[Batch], Tensor] = self._forward
-        if not (any(self._hooks) or self.model.training or self.model.has_added_layers()):
-            self._replayed = replayed(self._forward, World(self.device), self._kernels)
+        if self.model.replayable and not (any(self._hooks) or self.model.training):
+            self._replayed = replayed(self._forward, World(self.device), self.model.config.kernels)
 
-    def _makeup(self) -> tuple[object, ...]:
-        """All that a recording takes for granted. The model is its owner's to change."""
+    def _fingerprint(self) -> tuple[object, ...]:
+        """Changes when the caller alters the model's mode, hooks, layers or tensors."""
         return (
             self.model.training,
             any(self._hooks),
@@ -72,7 +75,7 @@ class Scorer:
         return self.model.forward(batch.dense, batch.ids, batch.offsets)
 
 
-def quantize(model: DLRM, device: torch.device | None = None) -> None:
+def quantize(model: Model, device: torch.device | None = None) -> None:
     """Replaces the tables by int8 ones with a scale per row, on `device` or where they are."""
     weight = model.tables.weight.detach()
     device = device or weight.device

@@ -10,7 +10,8 @@ from dlrm.checkpoint import Checkpoint
 from dlrm.config import Config, load_config
 from dlrm.errors import DlrmError
 from dlrm.inference.scorer import quantize
-from dlrm.model import DLRM
+from dlrm.model import Model, NetworkClass
+from dlrm.parallel.values import WholeValue
 
 Quantization = Literal["int8"] | None
 
@@ -21,24 +22,26 @@ def scoring_config(checkpoint: Checkpoint) -> Config:
     return load_config(checkpoint.config(), hardware)
 
 
+@torch.inference_mode(False)
 def load_model(
     checkpoint: Checkpoint,
     shape: InputShape,
     config: Config,
     device: torch.device,
+    network: NetworkClass = None,
     quantization: Quantization = None,
-) -> DLRM:
+) -> Model:
     """On a CPU the tables stay mapped from their file, and rows are read as they are needed."""
-    model, file = DLRM.unallocated(shape, config), checkpoint.tensors("weights")
-    for name, parameter in model.dense_parameters().items():
-        layer, _, key = name.rpartition("/")
-        weight = nn.Parameter(file.map(name, parameter.shape).clone())
-        setattr(model.named_layers()[layer], key, weight)
-    tables = model.tables.weight
+    model, file = Model(shape, config, network), checkpoint.tensors("weights")
+    model.logit_shift = checkpoint.logit_shift
+    values = {name: WholeValue(value) for name, value in model.named_values().items()}
+    file.check(values)
+    for name in model.network_state():
+        file.read_into(name, values[name])
     if shape.tables:
-        mapped = file.map(f"tables/{shape.tables[0].name}", tables.shape)
+        mapped = file.map([f"tables/{table.name}" for table in shape.tables])
     else:
-        mapped = torch.empty(tables.shape, dtype=tables.dtype)
+        mapped = torch.empty(0, model.tables.dim, dtype=model.tables.weight.dtype)
     model.tables.weight = nn.Parameter(mapped)
     try:
         if quantization == "int8":

@@ -11,7 +11,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
-from dlrm.config import OptimizerName
+from dlrm.config import KernelRule
 
 if TYPE_CHECKING:  # Preparing data uses this package too, and should not wait for torch.
     import torch
@@ -54,7 +54,7 @@ class UpdateRule(NamedTuple):
     keeps one `state` per row and adds the mean of `g * g`.
     """
 
-    name: OptimizerName
+    name: KernelRule
     lr: Tensor
     """float32 scalar, on the device. At 0 nothing is written, whatever the gradient holds."""
     weight_decay: float

@@ -9,10 +9,12 @@ import torch
 from dlrm.batch import InputShape
 from dlrm.config import Config
 from dlrm.errors import DlrmError
-from dlrm.memory.accounts import MemoryReport, Totals
 from dlrm.memory.capacity import free_and_total
 from dlrm.memory.footprint import Footprint, Mode
+from dlrm.memory.memory_report import MemoryReport, Totals
+from dlrm.memory.tracing import Tracer
 from dlrm.memory.traffic import project_traffic
+from dlrm.model import NetworkClass, with_network
 from dlrm.parallel.world import device_scope
 
 BATCH_SIZE_WITHOUT_DATA = 2048
@@ -27,18 +29,20 @@ def report(
     batch_size: int | None = None,
     capacity_bytes: int | None = None,
     int8: bool = False,
+    model: NetworkClass = None,
 ) -> MemoryReport:
-    """What the job needs on each device, for a global batch. It allocates no weights.
+    """What the job needs on each device, for a global batch. It allocates no table.
 
     `capacity_bytes` is one device's memory, by default that of this host's devices. With `int8`,
-    inference reads quantized tables.
+    inference reads quantized tables. `model` is the class of a network of one's own.
     """
     has_gpu = config.device != "cpu" and torch.cuda.is_available()
     device: Literal["cpu", "cuda"] = "cuda" if has_gpu or config.device == "cuda" else "cpu"
     if capacity_bytes is None and (has_gpu or device == "cpu"):
         _, capacity_bytes = free_and_total(torch.device(device), devices)
     batch_size = batch_size or config.training.batch_size or BATCH_SIZE_WITHOUT_DATA
-    job = place(Footprint(shape, config, device, devices, False, int8), batch_size, capacity_bytes)
+    job = Footprint(shape, with_network(config, model), device, devices, False, int8, Tracer(model))
+    job = place(job, batch_size, capacity_bytes)
     layers = job.layers(batch_size)
 
     def totals(mode: Mode) -> Totals:

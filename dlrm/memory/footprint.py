@@ -2,14 +2,16 @@
 
 import functools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
+
+import torch
 
 from dlrm.batch import InputShape, TableShape
 from dlrm.config import Config
-from dlrm.kernels import kernel_name
-from dlrm.memory.accounts import Layer, Usage
-from dlrm.model import DLRM, DTYPES, Linear, checked_dtype
+from dlrm.memory.memory_report import Layer, Usage
+from dlrm.memory.tracing import TracedLayer, Tracer
+from dlrm.model import DTYPES, compute_dtype
 from dlrm.optim import state_shapes
 
 Mode = Literal["training", "inference"]
@@ -34,6 +36,7 @@ class Footprint:
     sharded: bool
     int8: bool = False
     """Whether inference reads quantized tables, which are never split."""
+    tracer: Tracer = field(default_factory=Tracer)
 
     def share(self, batch_size: int) -> int:
         return -(-batch_size // self.devices)
@@ -45,12 +48,10 @@ class Footprint:
     def stored_size(self) -> int:
         return DTYPES[self.config.tables.dtype].itemsize
 
-    @property
+    @functools.cached_property
     def compute_size(self) -> int:
-        precision = self.config.training.precision
-        if precision == "auto":
-            precision = "bf16" if self.device == "cuda" else "fp32"
-        return checked_dtype(precision, kernel_name(self.config.kernels, self.device)).itemsize
+        precision, kernels = self.config.training.precision, self.config.kernels
+        return compute_dtype(precision, kernels, torch.device(self.device)).itemsize
 
     def layers(self, batch_size: int) -> list[Layer]:
         tables = [self.table(table, batch_size) for table in self.shape.tables]
@@ -63,7 +64,7 @@ class Footprint:
     def table(self, table: TableShape, batch_size: int) -> Layer:
         dim, ids, split = self.config.model.dim, table.ids_per_bag, self.splits(table)
         rows = -(-table.rows // self.devices) if split else table.rows
-        states = state_shapes(self.config.optimizer.name, (), (rows, dim))
+        states = state_shapes(self.config.optimizer.table_rule, (rows, dim)).values()
         weights = rows * dim * self.stored_size
         # Sharding copies rows to a working table. A split table's owner holds a copy as it sends.
         copies = 2 if split else int(self.sharded)
@@ -87,7 +88,7 @@ class Footprint:
             training=Usage(
                 parameters=weights,
                 gradients=gradients,
-                optimizer_state=math.prod(states[1]) * FP32 if states else 0,
+                optimizer_state=sum(map(math.prod, states)) * FP32,
                 activations_per_sample=dim * self.compute_size,
                 buffers_per_sample=math.ceil(per_sample) + dim * self.compute_size,
             ),
@@ -116,43 +117,33 @@ class Footprint:
 
         Each activation and its gradient count for the whole step, since allocators keep them.
         """
-        model = DLRM.unallocated(self.shape, self.config)
-        layers, widest = [], 0
-        for name, module in model.named_layers().items():
-            if module is model.interaction:
-                layers.append(self._layer(name, (), 0, model.interaction.outputs))
-            elif isinstance(module, Linear):
-                values = sum(parameter.numel() for parameter in module.parameters())
-                layer = self._layer(name, tuple(module.weight.shape), values, module.outputs)
-                layers.append(layer)
-                widest = max(widest, module.inputs, module.outputs)
+        traced = self.tracer(self.shape, self.config)
+        widest = max((width for layer in traced for width in layer.shape), default=0)
         workspace = Layer(
             name="workspace",
             training=Usage(buffers_per_sample=round(2 * _FACTOR_COPY * widest * self.compute_size)),
             inference=Usage(buffers_per_sample=round(_FACTOR_COPY * widest * FP32)),
         )
-        return [*layers, workspace]
+        return [*map(self._layer, traced), workspace]
 
-    def _layer(self, name: str, shape: tuple[int, ...], values: int, outputs: int) -> Layer:
-        model, optimizer, size = self.config.model, self.config.optimizer, self.compute_size
-        block, _, number = name.partition("/fc")
-        hidden = {"bottom": len(model.bottom) * bool(self.shape.dense), "top": len(model.top)}
-        dropped = model.dropout > 0 and block in hidden and int(number) <= hidden[block]
-        # A cross layer keeps its product with the first input too.
-        kept = outputs * (2 if name.startswith("interaction/up") else 1)
-        trained = kept * (2 if dropped else 1) * size
-        # The first-order layer has a gradient of its own for all the bags.
-        gradient = values * FP32 if name == "first_order" else trained
+    def _layer(self, layer: TracedLayer) -> Layer:
+        optimizer, size, trained = self.config.optimizer, self.compute_size, layer.trained_bytes
+        states = state_shapes(optimizer.dense_rule, (trained // FP32,), parameters=0).values()
+        weights, activations = trained + layer.frozen_bytes, layer.activation_bytes * size // FP32
         return Layer(
-            name=name,
-            shape=shape,
+            name=layer.name,
+            shape=layer.shape,
             training=Usage(
-                parameters=values * FP32,
-                gradients=values * FP32,
-                optimizer_state=values * FP32 * ((optimizer.name != "sgd") + optimizer.average),
-                buffers=0 if size == FP32 else values * size,
-                activations_per_sample=trained,
-                buffers_per_sample=gradient,
+                parameters=weights,
+                gradients=trained,
+                optimizer_state=sum(map(math.prod, states)) * FP32 + trained * optimizer.average,
+                buffers=layer.buffer_bytes + (0 if size == FP32 else weights * size // FP32),
+                activations_per_sample=activations,
+                buffers_per_sample=activations,
             ),
-            inference=Usage(parameters=values * FP32, activations_per_sample=kept * FP32),
+            inference=Usage(
+                parameters=weights,
+                buffers=layer.buffer_bytes,
+                activations_per_sample=layer.activation_bytes,
+            ),
         )

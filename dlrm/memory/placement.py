@@ -9,10 +9,12 @@ from typing import Any
 from dlrm.batch import InputShape
 from dlrm.config import Config, load_config
 from dlrm.errors import DlrmError
-from dlrm.memory.accounts import format_bytes
 from dlrm.memory.capacity import free_and_total
 from dlrm.memory.estimate import largest_batch, place
 from dlrm.memory.footprint import Footprint
+from dlrm.memory.memory_report import format_bytes
+from dlrm.memory.tracing import Tracer
+from dlrm.model import NetworkClass
 from dlrm.parallel.world import World
 
 _USABLE = 0.95
@@ -21,12 +23,21 @@ _MOST_GPUS = 1024
 _TABLES_NAMED = 3
 
 
-def choose_placement(shape: InputShape, config: Config, batch_size: int, world: World) -> bool:
+def choose_placement(
+    shape: InputShape, config: Config, batch_size: int, world: World, network: NetworkClass = None
+) -> bool:
     """Whether to shard the tables. Raises if training cannot fit. A collective."""
     free, _ = free_and_total(world.device, world.local_size)
-    usable = int(min(world.gather(free)) * _USABLE)
+    usable = int(min(world.all_gather(free)) * _USABLE)
     on_gpu = world.device.type == "cuda"
-    job = Footprint(shape, config, "cuda" if on_gpu else "cpu", world.size, sharded=False)
+    job = Footprint(
+        shape,
+        config,
+        "cuda" if on_gpu else "cpu",
+        world.size,
+        sharded=False,
+        tracer=Tracer(network),
+    )
     job = fit(job, batch_size, usable)
     if world.is_leader and world.size > 1 and config.tables.placement == "auto":
         logging.getLogger("dlrm").info(
@@ -93,7 +104,8 @@ def _remedies(job: Footprint, batch_size: int, usable: int) -> Iterator[str]:
             yield f"--devices {devices} --set tables.placement=sharded"
     if batch := largest_batch(job, "training", usable):
         yield f"--batch-size {batch}"
-    leaner = {"optimizer.name": "rowwise_adagrad"} if job.config.optimizer.name == "adagrad" else {}
+    is_adagrad = job.config.optimizer.table_rule == "adagrad"
+    leaner = {"optimizer.table_name": "rowwise_adagrad"} if is_adagrad else {}
     singles = [settings for settings in (leaner, {"tables.dtype": "bf16"}) if settings]
     fitting = [settings for settings in singles if fits(changed(settings))]
     both = leaner | {"tables.dtype": "bf16"}
@@ -107,5 +119,7 @@ def _remedies(job: Footprint, batch_size: int, usable: int) -> Iterator[str]:
             yield f"no size above {rows} in inputs.table_rows"
         elif rows:
             yield f"--set data.max_ids={rows} (or data.hash_rows={rows})"
-    if dim := most(job.config.model.dim, lambda dim: changed({"model.dim": dim})):
+    # A network of one's own may not take every width, so only the built-in one is tried.
+    widths = job.config.model.dim if job.config.model.network is None else 0
+    if dim := most(widths, lambda dim: changed({"model.dim": dim})):
         yield f"--set model.dim={dim}"

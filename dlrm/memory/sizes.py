@@ -4,7 +4,7 @@ import tempfile
 from pathlib import Path
 
 from dlrm.batch import InputShape, TableShape
-from dlrm.config import Config, sized_for
+from dlrm.config import Config, resolve_defaults
 from dlrm.config.data import ROLES
 from dlrm.errors import DlrmError
 
@@ -15,18 +15,19 @@ def find_sizes(config: Config) -> tuple[InputShape, Config]:
         shape = stated_shape(config)
         if idle := config.data.changed("label", "valid", *ROLES):
             raise DlrmError(f"data.{idle[0]} has no effect without --train")
-        return shape, config
+        return shape, resolve_defaults(config, len(shape.tables), None)
     # Reading data needs Arrow, which stated sizes can do without.
     from dlrm.checkpoint.run_folder import RunFolder
     from dlrm.data import prepare
 
     init_from = config.training.init_from
-    base = RunFolder(init_from).best().encoder() if init_from else None
+    base = RunFolder(init_from).best(verify=()).encoder() if init_from else None
     if base is not None and not config.data.train:
-        return base.shape, config
+        return base.shape, resolve_defaults(config, len(base.shape.tables), None)
     with tempfile.TemporaryDirectory(prefix="dlrm-") as folder:
         store = prepare(config, Path(folder, "store"), base)
-        return store.encoder.shape, sized_for(config, len(store.train))
+        shape = store.encoder.shape
+        return shape, resolve_defaults(config, len(shape.tables), len(store.train))
 
 
 def stated_shape(config: Config) -> InputShape:

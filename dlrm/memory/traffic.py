@@ -3,8 +3,8 @@
 import numpy as np
 
 from dlrm.batch import TableShape
-from dlrm.memory.accounts import Traffic
 from dlrm.memory.footprint import FP32, ROW_INDEX, Footprint
+from dlrm.memory.memory_report import Traffic
 
 
 def project_traffic(footprint: Footprint, batch_size: int) -> Traffic:

@@ -1,7 +1,33 @@
-"""The network. It knows nothing of devices."""
+"""The model: embedding tables, then a network. It knows nothing of devices."""
 
-from dlrm.model.mlp import Linear, Noise
-from dlrm.model.network import DLRM, DTYPES, checked_dtype
-from dlrm.model.tables import Tables
+from dlrm.model.boundary import Features, ModelSpec
+from dlrm.model.dlrm import DLRMNetwork
+from dlrm.model.dropout import DropoutSeed
+from dlrm.model.embeddings import Embeddings
+from dlrm.model.interactions import Cat, Cross, Dot
+from dlrm.model.mlp import MLP, Linear
+from dlrm.model.model import DLRM, Model
+from dlrm.model.networks import NetworkClass, check_network, import_network, with_network
+from dlrm.model.precision import DTYPES, compute_dtype, float32_defaults
 
-__all__ = ["DLRM", "DTYPES", "Linear", "Noise", "Tables", "checked_dtype"]
+__all__ = [
+    "DLRM",
+    "DTYPES",
+    "MLP",
+    "Cat",
+    "Cross",
+    "DLRMNetwork",
+    "Dot",
+    "DropoutSeed",
+    "Embeddings",
+    "Features",
+    "Linear",
+    "Model",
+    "ModelSpec",
+    "NetworkClass",
+    "check_network",
+    "compute_dtype",
+    "float32_defaults",
+    "import_network",
+    "with_network",
+]

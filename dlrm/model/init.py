@@ -7,9 +7,10 @@ from typing import Literal
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from dlrm.config import Initializer, Normal, Uniform
+from dlrm.model.mlp import Linear
 
 Distribution = Normal | Uniform
 
@@ -26,12 +27,25 @@ def table_distribution(init: Initializer, rows: int) -> Distribution:
     return Normal(std=1) if init == "fan_in" else init
 
 
-def linear_distributions(
-    init: Literal["base_rate"] | Initializer, inputs: int, outputs: int, base_bias: float
+def initialize_linears(
+    network: nn.Module, init: Literal["base_rate"] | Initializer, seed: int
+) -> None:
+    """Draws the parameters of every fused `Linear` in `network`."""
+    for name, layer in network.named_modules():
+        if isinstance(layer, Linear):
+            distributions = _linear_distributions(init, layer.inputs, layer.outputs)
+            for key, value in layer.named_parameters():
+                path = f"{name.replace('.', '/')}/{key}"
+                for start, block in draw(distributions[key], value.shape, seed, path):
+                    value.detach()[start : start + len(block)] = block
+
+
+def _linear_distributions(
+    init: Literal["base_rate"] | Initializer, inputs: int, outputs: int
 ) -> dict[str, Distribution]:
     weight = Normal(std=math.sqrt(2 / (inputs + outputs)))
     if init == "base_rate":
-        return {"weight": weight, "bias": Uniform(low=base_bias, high=base_bias)}
+        return {"weight": weight, "bias": Uniform(low=0, high=0)}
     if init == "dlrm":
         return {"weight": weight, "bias": Normal(std=math.sqrt(1 / outputs))}
     return dict.fromkeys(("weight", "bias"), _symmetric(inputs) if init == "fan_in" else init)

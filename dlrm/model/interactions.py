@@ -1,54 +1,59 @@
-"""Ways to combine the bottom MLP's output [samples, dim] with the bags [samples, tables, dim]."""
+"""Ways to combine one vector [samples, dim] with the pooled rows [samples, tables, dim].
+
+Each has `outputs`, the width of its result.
+"""
 
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
 
-from dlrm.config import KernelName, ModelConfig
-from dlrm.kernels import Kernels, kernels_for
+from dlrm.kernels import Kernels
+from dlrm.model.fused import FusedModule
 from dlrm.model.mlp import Linear
 
 
-class Dot(nn.Module):
+class Dot(FusedModule):
     """The bottom output, then the dot product of each pair: -> [samples, dim + pairs].
 
     With n = tables + 1 there are n(n - 1)/2 pairs, or n(n + 1)/2 with `itself`. No parameters.
     """
 
-    def __init__(self, tables: int, dim: int, itself: bool, kernels: KernelName) -> None:
+    def __init__(self, tables: int, dim: int, itself: bool = False) -> None:
         super().__init__()
-        self.itself, self.kernels = itself, kernels
+        self.itself = itself
         self.outputs = dim + (tables + 1) * (tables + 2 * itself) // 2
 
-    def forward(self, bottom: Tensor, bags: Tensor) -> Tensor:
-        kernels = kernels_for(self.kernels, bottom.device.type)
+    def forward(self, bottom: Tensor, pooled: Tensor) -> Tensor:
+        bottom, kernels = bottom.to(pooled.dtype), self.kernel_set(pooled)
         if torch.is_grad_enabled():
-            return _DotFunction.apply(bottom, bags, self.itself, kernels)
-        return kernels.interact(bottom, bags, self.itself)
+            return _DotFunction.apply(bottom, pooled, self.itself, kernels)
+        return kernels.interact(bottom, pooled, self.itself)
 
 
 class _DotFunction(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, bottom: Tensor, bags: Tensor, itself: bool, kernels: Kernels) -> Tensor:
-        ctx.save_for_backward(bottom, bags)
+    def forward(ctx: Any, bottom: Tensor, pooled: Tensor, itself: bool, kernels: Kernels) -> Tensor:
+        ctx.save_for_backward(bottom, pooled)
         ctx.itself, ctx.kernels = itself, kernels
-        return kernels.interact(bottom, bags, itself)
+        return kernels.interact(bottom, pooled, itself)
 
     @staticmethod
+    @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         return *ctx.kernels.interact_backward(grad, *ctx.saved_tensors, ctx.itself), None, None
 
 
 class Cat(nn.Module):
-    """The bottom output, then each bag: -> [samples, (tables + 1) * dim]. No parameters."""
+    """The bottom output, then each table's: -> [samples, (tables + 1) * dim]. No parameters."""
 
     def __init__(self, tables: int, dim: int) -> None:
         super().__init__()
         self.outputs = (tables + 1) * dim
 
-    def forward(self, bottom: Tensor, bags: Tensor) -> Tensor:
-        return torch.cat([bottom, bags.flatten(1)], 1)
+    def forward(self, bottom: Tensor, pooled: Tensor) -> Tensor:
+        return torch.cat([bottom, pooled.flatten(1)], 1)
 
 
 class Cross(Cat):
@@ -58,23 +63,15 @@ class Cross(Cat):
     `Linear` from width to rank with no bias, and `up_i` a `Linear` back.
     """
 
-    def __init__(self, tables: int, dim: int, layers: int, rank: int, kernels: KernelName) -> None:
+    def __init__(self, tables: int, dim: int, layers: int, rank: int) -> None:
         super().__init__(tables, dim)
         for number in range(1, layers + 1):
-            self.add_module(f"down{number}", Linear(self.outputs, rank, kernels, bias=False))
-            self.add_module(f"up{number}", Linear(rank, self.outputs, kernels))
+            self.add_module(f"down{number}", Linear(self.outputs, rank, bias=False))
+            self.add_module(f"up{number}", Linear(rank, self.outputs))
 
-    def forward(self, bottom: Tensor, bags: Tensor) -> Tensor:
-        x = x0 = super().forward(bottom, bags)
+    def forward(self, bottom: Tensor, pooled: Tensor) -> Tensor:
+        x = x0 = super().forward(bottom, pooled)
         layers = list(self.children())
         for down, up in zip(layers[::2], layers[1::2], strict=True):
             x = torch.addcmul(x, x0, up(down(x)))
         return x
-
-
-def build_interaction(config: ModelConfig, tables: int, kernels: KernelName) -> Dot | Cat:
-    if config.interaction == "dot":
-        return Dot(tables, config.dim, config.itself, kernels)
-    if config.interaction == "cross":
-        return Cross(tables, config.dim, config.cross_layers, config.cross_rank, kernels)
-    return Cat(tables, config.dim)

@@ -1,46 +1,49 @@
-"""Fully connected layers."""
+"""Fully connected layers on the tuned kernels."""
 
 import itertools
-import zlib
+import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
 
-from dlrm.config import KernelName
-from dlrm.kernels import kernels_for
-
-
-class Noise(NamedTuple):
-    """What keys dropout, so that a sample's mask is the same on whichever device it lands."""
-
-    key: Tensor
-    first_sample: int = 0
+from dlrm.model.dropout import DropoutSeed, dropout
+from dlrm.model.fused import FusedModule
+from dlrm.model.precision import autocast, autocast_dtype
 
 
-class Linear(nn.Module):
-    """`y = x @ weight.T + bias`, then ReLU if asked: [samples, inputs] -> [samples, outputs].
+class Linear(FusedModule):
+    """`y = x @ weight.T + bias`, then ReLU if asked: [..., inputs] -> [..., outputs].
 
-    | Parameter | Shape             | `dlrm` start                       | `fan_in` start       |
-    | weight    | [outputs, inputs] | N(0, sqrt(2 / (inputs + outputs))) | U(±sqrt(1 / inputs)) |
-    | bias      | [outputs]         | N(0, sqrt(1 / outputs))            | U(±sqrt(1 / inputs)) |
+    Under autocast it computes in autocast's dtype, unless it is `fp32`.
+
+    | Parameter | Shape             | Start                              |
+    | weight    | [outputs, inputs] | N(0, sqrt(2 / (inputs + outputs))) |
+    | bias      | [outputs]         | 0                                  |
     """
 
     def __init__(
-        self, inputs: int, outputs: int, kernels: KernelName, relu: bool = False, bias: bool = True
+        self, inputs: int, outputs: int, relu: bool = False, bias: bool = True, fp32: bool = False
     ) -> None:
         super().__init__()
-        self.inputs, self.outputs, self.kernels, self.relu = inputs, outputs, kernels, relu
-        self.weight = nn.Parameter(torch.empty(outputs, inputs))
-        self.bias = nn.Parameter(torch.empty(outputs)) if bias else None
-        self.overwrites_grad = False
-        """Whether backward writes straight into `.grad`, rather than adding to it."""
+        self.inputs, self.outputs, self.relu, self.fp32 = inputs, outputs, relu, fp32
+        std = math.sqrt(2 / (inputs + outputs))
+        self.weight = nn.Parameter(torch.empty(outputs, inputs).normal_(std=std))
+        self.bias = nn.Parameter(torch.zeros(outputs)) if bias else None
+        self.grad_buffers: dict[int, Tensor] = {}
+        """Memory for a parameter's gradient, by its `id`, which saves a copy. Each is used once."""
 
     def forward(self, x: Tensor) -> Tensor:
+        if x.dim() != 2:
+            return self.forward(x.reshape(-1, self.inputs)).view(*x.shape[:-1], self.outputs)
+        if dtype := autocast_dtype(x):
+            with autocast(x, torch.float32):
+                return self.forward(x.float() if self.fp32 else x.to(dtype))
         if torch.is_grad_enabled():
             return _LinearFunction.apply(x, self.weight, self.bias, self)
-        return kernels_for(self.kernels, x.device.type).linear(x, self.weight, self.bias, self.relu)
+        return self.kernel_set(x).linear(x, self.weight, self.bias, self.relu)
 
     def extra_repr(self) -> str:
         return f"{self.inputs} -> {self.outputs}" + ", relu" * self.relu
@@ -49,62 +52,49 @@ class Linear(nn.Module):
 class _LinearFunction(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, layer: Linear) -> Tensor:
-        ctx.layer, ctx.kernels = layer, kernels_for(layer.kernels, x.device.type)
-        y = ctx.kernels.linear(x, weight, bias, layer.relu)
+        ctx.layer = layer
+        y = layer.kernel_set(x).linear(x, weight, bias, layer.relu)
         ctx.save_for_backward(x, weight, bias, y if layer.relu else None)
         return y
 
     @staticmethod
+    @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, bias, relu_output = ctx.saved_tensors
-        in_place = ctx.layer.overwrites_grad
-        grads = [
-            None if value is None else value.grad if in_place else torch.empty_like(value)
-            for value in (weight, bias)
-        ]
-        x_grad = ctx.kernels.linear_backward(
-            grad, x, weight, relu_output, *grads, ctx.needs_input_grad[0]
+
+        def memory_for(parameter: Tensor) -> Tensor:
+            buffer = ctx.layer.grad_buffers.pop(id(parameter), None)
+            # Autograd keeps a gradient without copying it only if nothing else holds that tensor.
+            return torch.empty_like(parameter) if buffer is None else buffer.detach()
+
+        weight_grad, bias_grad = memory_for(weight), None if bias is None else memory_for(bias)
+        x_grad = ctx.layer.kernel_set(x).linear_backward(
+            grad, x, weight, relu_output, weight_grad, bias_grad, ctx.needs_input_grad[0]
         )
-        return x_grad, *((None, None) if in_place else grads), None
+        return x_grad, weight_grad, bias_grad, None
 
 
-class _Dropout(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, rate: float, noise: Noise, kernels: KernelName) -> Tensor:
-        ctx.drop = lambda values: kernels_for(kernels, x.device.type).dropout(values, rate, *noise)
-        return ctx.drop(x)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return ctx.drop(grad), None, None, None
-
-
-def dropout(x: Tensor, rate: float, noise: Noise, place: str, kernels: KernelName) -> Tensor:
-    """Zeroes a share `rate` of [samples, width], with a mask of its own for each `place`."""
-    key = noise.key ^ zlib.crc32(place.encode())
-    return _Dropout.apply(x, rate, Noise(key, noise.first_sample), kernels)
-
-
-class MLP(nn.Module):
+class MLP(FusedModule):
     """Layers `fc1`, `fc2`...: [samples, widths[0]] -> [samples, widths[-1]].
 
-    ReLU follows each layer but one that gives a logit, which is also always computed in fp32.
-    Dropout follows each layer but the last.
+    ReLU follows each layer, and dropout each but the last. With `logits`, the last layer has no
+    ReLU and always computes in fp32.
     """
 
-    def __init__(
-        self, widths: Sequence[int], kernels: KernelName, dropout: float, gives_logit: bool
-    ) -> None:
+    def __init__(self, widths: Sequence[int], dropout: float = 0.0, logits: bool = False) -> None:
         super().__init__()
-        self.kernels, self.dropout, self.gives_logit = kernels, dropout, gives_logit
+        self.dropout, self.logits = dropout, logits
         for number, (inputs, outputs) in enumerate(itertools.pairwise(widths), 1):
-            is_logit = gives_logit and number == len(widths) - 1
-            self.add_module(f"fc{number}", Linear(inputs, outputs, kernels, relu=not is_logit))
+            is_logit = logits and number == len(widths) - 1
+            self.add_module(f"fc{number}", Linear(inputs, outputs, not is_logit, fp32=is_logit))
 
-    def forward(self, x: Tensor, noise: Noise | None = None) -> Tensor:
+    def forward(self, x: Tensor, seed: DropoutSeed | None = None) -> Tensor:
+        """Without a `seed`, dropout draws one from torch's generator."""
         *hidden, (_, last) = cast("dict[str, Linear]", self._modules).items()
         for name, layer in hidden:
             x = layer(x)
-            if self.dropout and noise is not None:
-                x = dropout(x, self.dropout, noise, f"{self.gives_logit}/{name}", self.kernels)
-        return last(x.float() if self.gives_logit else x)
+            if self.dropout and self.training:
+                seed = seed or DropoutSeed(torch.randint(2**32, (), device=x.device))
+                own_seed = seed.derive(f"{self.logits}/{name}")
+                x = dropout(x, self.dropout, own_seed, self.kernel_set(x))
+        return last(x)

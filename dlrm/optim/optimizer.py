@@ -1,5 +1,6 @@
-"""The weighted sum `w = 1·w + (-lr)·g`, and the two Adagrads that share its path."""
+"""Applies each step's gradients to the network's weights and to the tables."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
@@ -9,30 +10,33 @@ from torch import Tensor
 from dlrm.config import OptimizerConfig, OptimizerName
 from dlrm.kernels import Kernels, RowGradient, UpdateRule
 from dlrm.kernels.allocation import zeros
+from dlrm.optim.rules import RULES, DenseUpdate, state_shapes
 from dlrm.optim.schedule import average_rate, rate_factor
-
-Shape = tuple[int, ...]
-
-
-def state_shapes(name: OptimizerName, dense: Shape, tables: Shape) -> tuple[Shape, Shape] | None:
-    """The shapes of the accumulators for dense weights and for tables. SGD has none."""
-    if name == "sgd":
-        return None
-    return dense, tables[:1] if name == "rowwise_adagrad" else tables
 
 
 class Optimizer:
-    """Updates a flat vector of dense weights whole, and the tables on their touched rows only."""
+    """Updates `dense`, a flat vector of parameters of the given `sizes`, and the touched rows."""
 
     def __init__(
-        self, config: OptimizerConfig, dense: Tensor, tables: Tensor, kernels: Kernels
+        self,
+        config: OptimizerConfig,
+        dense: Tensor,
+        sizes: Sequence[int],
+        tables: Tensor,
+        kernels: Kernels,
     ) -> None:
         self.config, self.dense, self.tables, self.kernels = config, dense, tables, kernels
-        shapes = state_shapes(config.name, dense.shape, tables.shape)
-        self.dense_state = zeros(shapes[0], torch.float32, dense.device) if shapes else None
-        self.table_state = zeros(shapes[1], torch.float32, dense.device) if shapes else None
+        self._sizes, self._starts = list(sizes), [0, *itertools.accumulate(sizes)]
+        self.dense_rule = RULES[config.dense_rule]
+
+        def new_state(name: OptimizerName, weights: Tensor) -> dict[str, Tensor]:
+            shapes = state_shapes(name, weights.shape, len(sizes))
+            return {key: zeros(shape, torch.float32, dense.device) for key, shape in shapes.items()}
+
+        self.dense_state = new_state(config.dense_rule, dense)
+        self.table_state = new_state(config.table_rule, tables)
         # Rates live on the device, so that a captured step sees them change.
-        self._full_rates = dense.new_tensor([config.lr, config.table_lr or config.lr])
+        self._full_rates = dense.new_tensor(config.rates)
         self._rates = torch.zeros_like(self._full_rates)
         self.average = torch.zeros_like(dense) if config.average else None
         """Of the dense weights. One of the tables would double their memory, and gains nothing."""
@@ -40,8 +44,14 @@ class Optimizer:
 
     def initialize(self, batch_size: int) -> None:
         # A sample's gradient is divided by the batch size, and the accumulators hold squares.
-        if self.table_state is not None:
-            self.table_state.fill_(self.config.table_prior / batch_size**2)
+        if "sum" in self.table_state:
+            self.table_state["sum"].fill_(self.config.table_prior / batch_size**2)
+
+    def rescale(self, old_batch_size: int, batch_size: int) -> None:
+        """Keeps the weight of all that Adagrad has seen, against batches of another size."""
+        for state in self.dense_state, self.table_state:
+            if "sum" in state:
+                state["sum"] *= (old_batch_size / batch_size) ** 2
 
     def schedule(self, step: int) -> None:
         if self.average is not None:
@@ -49,19 +59,42 @@ class Optimizer:
         torch.mul(self._full_rates, rate_factor(self.config, step), out=self._rates)
 
     def update(
-        self, gradient: Tensor, row_gradients: Sequence[RowGradient], enabled: Tensor, key: Tensor
+        self,
+        gradient: Tensor,
+        row_gradients: Sequence[RowGradient],
+        enabled: Tensor,
+        key: Tensor,
+        used: Tensor | None = None,
     ) -> None:
-        """Applies one step's gradients, unless `enabled`, a flag on the device, is false."""
-        config = self.config
+        """Applies one step's gradients, unless `enabled`, a flag on the device, is false.
+
+        `used` has a flag for each parameter, where some may have had no part in the step. As in
+        torch, such a parameter does not decay, and its state stays as it is.
+        """
+        config, count = self.config, len(self._sizes)
         lr, table_lr = self._rates * enabled
-        dense_name: OptimizerName = "sgd" if config.name == "sgd" else "adagrad"
-        dense_rule = UpdateRule(dense_name, lr, config.weight_decay, key)
-        self.kernels.update_dense(self.dense, self.dense_state, gradient, dense_rule)
-        table_rule = UpdateRule(config.name, table_lr, config.table_weight_decay, key)
+        if used is not None:
+            for i, is_used in enumerate(used & enabled):
+                self._update_dense(i, i + 1, gradient, lr * is_used, is_used, key)
+        elif count:
+            self._update_dense(0, count, gradient, lr, enabled, key)
+        rule = UpdateRule(config.table_rule, table_lr, config.table_weight_decay, key)
         for row_gradient in row_gradients:
-            self.kernels.update_rows(self.tables, self.table_state, row_gradient, table_rule)
+            self.kernels.update_rows(self.tables, self.table_state.get("sum"), row_gradient, rule)
         if self.average is not None:
             self.average.lerp_(self.dense, self._average_rate)
+
+    def _update_dense(
+        self, first: int, stop: int, gradient: Tensor, lr: Tensor, enabled: Tensor, key: Tensor
+    ) -> None:
+        parameters, span = slice(first, stop), slice(self._starts[first], self._starts[stop])
+        state = {
+            name: self.dense_state[name][parameters if per == "parameter" else span]
+            for name, per in self.dense_rule.state.items()
+        }
+        flat, sizes = (self.dense[span], gradient[span]), self._sizes[parameters]
+        update = DenseUpdate(*flat, state, sizes, lr, self.config.weight_decay, enabled, key)
+        self.dense_rule.update_dense(update, self.kernels)
 
     @contextmanager
     def averaged(self) -> Iterator[None]:

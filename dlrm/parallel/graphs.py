@@ -55,7 +55,7 @@ def replayed(
 
 
 class Recorder(Protocol):
-    def aside(self) -> AbstractContextManager[None]: ...
+    def on_capture_stream(self) -> AbstractContextManager[None]: ...
     def capturing(self) -> AbstractContextManager[None]: ...
     def begin(self) -> None: ...
     def end(self) -> Action: ...
@@ -69,7 +69,7 @@ class CudaRecorder:
         self._pool = torch.cuda.graph_pool_handle()
 
     @contextmanager
-    def aside(self) -> Iterator[None]:
+    def on_capture_stream(self) -> Iterator[None]:
         """Work on the capturing stream, in order with the current one, which cannot capture."""
         current, side = torch.cuda.current_stream(self._device), _capturing_stream(self._device)
         side.wait_stream(current)
@@ -90,7 +90,7 @@ class CudaRecorder:
         torch._C._cuda_clearCublasWorkspaces()
         torch.cuda.empty_cache()
         try:
-            with self.aside():
+            with self.on_capture_stream():
                 yield
         finally:
             torch._C._cuda_clearCublasWorkspaces()
@@ -147,7 +147,7 @@ class Replayer(Generic[T]):
             if self._calls[shapes] <= WARM_UP_CALLS:
                 # Padded like the capture, so that it compiles the very kernels that will be needed.
                 _fill(inputs, batch)
-                with self._recorder.aside():
+                with self._recorder.on_capture_stream():
                     return self._function(inputs)
             self.captures[shapes] = self._capture(inputs)
             self._samples_left -= len(batch)
@@ -171,11 +171,10 @@ class Replayer(Generic[T]):
 
         with recorder.capturing():
             recorder.begin()
-            eagerly, world.outside_graph = world.outside_graph, cut
             try:
-                result = self._function(inputs)
+                with world.capturing(cut):
+                    result = self._function(inputs)
             finally:
-                world.outside_graph = eagerly
                 actions.append(recorder.end())
         return _Capture(inputs, actions, result)
 

@@ -13,7 +13,11 @@ from typing import Any
 
 from dlrm.config import DeviceKind
 from dlrm.errors import DlrmError, StoppedError
+from dlrm.parallel import mailbox
 from dlrm.parallel.signals import on_stop_signals
+from dlrm.parallel.torchrun import under_torchrun
+
+OnMessage = Callable[[Any], Any] | None
 
 _MOST_PROCESSES = 64
 _POLL_SECONDS = 0.02
@@ -27,39 +31,36 @@ def launch(
     devices: int | None,
     device: DeviceKind,
     stall_seconds: float = 300.0,
+    on_message: OnMessage = None,
 ) -> Any:
     """Calls `target(world, payload)` on every device, and returns rank 0's result.
 
     `target` is an importable function, or its `module:name`, which spares this process the import.
-    The payload and the result must fit JSON. Under torchrun each process gets its own result.
+    One rank may call `on_message`, which runs in this process, as `world.ask_launcher`. Where
+    processes are started, all that passes must fit JSON. Under torchrun each gets its own result.
     """
     if not isinstance(target, str):
         target = f"{target.__module__}:{target.__name__}"
     job = {"target": target, "payload": payload, "device": device, "stall_seconds": stall_seconds}
-    if under_torchrun() or devices in (None, 1):
+    if not starts_processes(devices):
         from dlrm.parallel.worker import run_here
 
-        return run_here(job, devices)
+        return run_here(job, devices, on_message)
     assert devices is not None
     if devices > _MOST_PROCESSES:
         raise DlrmError(
             f"--devices starts at most {_MOST_PROCESSES} processes; use torchrun for more"
         )
     with tempfile.TemporaryDirectory(prefix="dlrm-") as folder:
-        Path(folder, "job.json").write_text(json.dumps(job))
-        return _supervise(Path(folder), devices)
+        Path(folder, "job.json").write_text(json.dumps(job | {"listening": bool(on_message)}))
+        return _supervise(Path(folder), devices, on_message)
 
 
-def under_torchrun() -> bool:
-    return all(name in os.environ for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK", "MASTER_ADDR"))
+def starts_processes(devices: int | None) -> bool:
+    return devices not in (None, 1) and not under_torchrun()
 
 
-def is_first_rank() -> bool:
-    """Whether this process is the one to print results: torchrun runs a command on every rank."""
-    return not under_torchrun() or os.environ["RANK"] == "0"
-
-
-def _supervise(folder: Path, devices: int) -> Any:
+def _supervise(folder: Path, devices: int, on_message: OnMessage) -> Any:
     # The ranks meet through a file and talk over loopback: no fixed port, nothing for other hosts.
     loopback = "lo0" if sys.platform == "darwin" else "lo"
     environment = os.environ | {
@@ -87,7 +88,7 @@ def _supervise(folder: Path, devices: int) -> Any:
                         process_group=0,
                     )
                 )
-            return _await_result(folder, workers)
+            return _await_result(folder, workers, on_message)
     finally:
         for worker in workers:
             worker.kill()
@@ -95,12 +96,16 @@ def _supervise(folder: Path, devices: int) -> Any:
             worker.communicate()
 
 
-def _await_result(folder: Path, workers: list[subprocess.Popen[bytes]]) -> Any:
+def _await_result(
+    folder: Path, workers: list[subprocess.Popen[bytes]], on_message: OnMessage
+) -> Any:
     """Rank 0's result, or the error of the rank at fault and of no other."""
     outcomes: dict[int, dict[str, Any]] = {}
     deadline = float("inf")
     while len(outcomes) < len(workers) and time.monotonic() < deadline:
         time.sleep(_POLL_SECONDS)
+        if on_message:
+            mailbox.answer(folder, on_message)
         for rank, worker in enumerate(workers):
             if rank in outcomes or worker.poll() is None:
                 continue

@@ -1,6 +1,5 @@
 """The layer wrapper: one device's copy of the model, under that device's scope."""
 
-import zlib
 from collections.abc import Callable
 
 import torch
@@ -9,115 +8,103 @@ from torch import Tensor, nn
 from dlrm.batch import Batch
 from dlrm.kernels import kernels_for
 from dlrm.kernels.allocation import zeros
-from dlrm.model import DLRM, Linear, Tables
+from dlrm.model import Model
+from dlrm.parallel.bucket import FlatParameters
 from dlrm.parallel.exchange import ReplicatedExchange
 from dlrm.parallel.graphs import T, replayed
 from dlrm.parallel.sharding import ShardedExchange
 from dlrm.parallel.values import WholeValue
 from dlrm.parallel.world import World
 
-_ALIGNMENT = 16
-"""Each parameter starts on a cache line of the flat buffers."""
-
 
 class Replica:
-    """Places an unallocated model on this process's device, with all its weights at zero.
+    """Places a model on this process's device: its network as it is, and its tables at zero.
 
-    Layers get scoped names such as `gpu_0/bottom/fc1`. All parameters but the tables become views
-    of one flat vector, and their gradients views of another, which is all-reduced in one piece.
+    `layers` has each layer under a scoped name such as `gpu_0/bottom/fc1`.
     """
 
-    def __init__(self, model: DLRM, world: World, sharded: bool = False) -> None:
-        self.model, self.world = model, world
+    def __init__(self, model: Model, world: World, sharded: bool = False) -> None:
+        self.model, self.world, tables = model, world, model.tables
         self.kernels = kernels_for(model.config.kernels, world.device.type)
         self.exchange: ReplicatedExchange | ShardedExchange
         if sharded and world.size > 1:
             above_rows = model.config.tables.shard_above_rows
-            self.exchange = ShardedExchange(model.tables, world, self.kernels, above_rows)
+            self.exchange = ShardedExchange(tables, world, self.kernels, above_rows)
         else:
-            self.exchange = ReplicatedExchange(model.tables, world, self.kernels)
-
-        self._spans: dict[str, tuple[slice, torch.Size]] = {}
-        size = 0
-        for name, parameter in model.dense_parameters().items():
-            self._spans[name] = slice(size, size + parameter.numel()), parameter.shape
-            size += parameter.numel() + -parameter.numel() % _ALIGNMENT
-        self.dense = torch.zeros(size, device=world.device)
-        self.message = torch.zeros(size + 1, device=world.device)
-        """The dense gradient and then the loss, which travel together."""
-        self.gradient, self.loss = self.message[:-1], self.message[-1]
-
-        self.layers: dict[str, nn.Module] = {}
-        self._accumulated: list[Tensor] = []
-        for name, layer in model.named_layers().items():
-            self.add(name, layer)
-
-    def add(self, name: str, layer: nn.Module) -> None:
-        """Gives a layer memory on this device, and registers it under this device's scope."""
-        self.layers[self.world.scope() + name] = layer
-        for key, buffer in layer.named_buffers(recurse=False):
-            setattr(layer, key, buffer.to(self.world.device))
-        if isinstance(layer, Tables):
-            shape = self.exchange.local_rows, layer.dim
-            weight = zeros(shape, layer.weight.dtype, self.world.device)
-            layer.weight = nn.Parameter(weight, requires_grad=False)
-            return
-        for key, _ in list(layer.named_parameters(recurse=False)):
-            parameter = nn.Parameter(self._view(self.dense, f"{name}/{key}"))
-            parameter.grad = self._view(self.gradient, f"{name}/{key}")
-            setattr(layer, key, parameter)
-            if isinstance(layer, Linear):
-                layer.overwrites_grad = True
-            else:
-                self._accumulated.append(parameter.grad)
+            self.exchange = ReplicatedExchange(tables, world, self.kernels)
+        rows = zeros((self.exchange.local_rows, tables.dim), tables.weight.dtype, world.device)
+        tables.weight = nn.Parameter(rows, requires_grad=False)
+        model.to(world.device)
+        self.flat = FlatParameters(model.network, world.device)
+        self.layers = {world.scope() + name: layer for name, layer in model.named_layers().items()}
+        saved = model.network.state_dict()
+        self._buffer_names = [name for name, _ in model.network.named_buffers() if name in saved]
+        batch_norm = nn.modules.batchnorm._BatchNorm
+        self._batch_norms = [layer for layer in model.modules() if isinstance(layer, batch_norm)]
+        self._mode: tuple[bool, bool] | None = None
 
     def replayed(self, function: Callable[[Batch], T]) -> Callable[[Batch], T]:
-        """`function`, replayed from a capture where the exchange and the layers allow that."""
-        if not self.exchange.capturable or self.model.has_added_layers():
+        """`function`, replayed from a capture where the exchange and the network allow that."""
+        if not (self.exchange.capturable and self.model.replayable):
             return function
         return replayed(function, self.world, self.model.config.kernels)
 
-    def zero_gradients(self) -> None:
-        """Clears the gradients that autograd adds to. A `Linear` overwrites its own."""
-        for gradient in self._accumulated:
-            gradient.zero_()
+    def set_mode(self, training: bool, samples: int) -> None:
+        """Calls `train` or `eval`. One sample has no variance, so BatchNorm stays in `eval`."""
+        if self._mode != (mode := (training, samples == 1)):
+            self._mode = mode
+            self.model.train(training)
+            for layer in self._batch_norms if samples == 1 else ():
+                layer.eval()
 
-    def values(self, dense: Tensor, tables: Tensor) -> dict[str, WholeValue]:
-        """Names the parts of a flat vector and a table matrix, as a checkpoint does: unscoped."""
-        named = {f"tables/{name}": value for name, value in self.exchange.values(tables).items()}
-        return named | self.dense_values(dense)
+    def sync_buffers(self, samples: int) -> None:
+        """Gives all devices the same buffers, after a step on a global batch of `samples`.
 
-    def dense_values(self, dense: Tensor) -> dict[str, WholeValue]:
-        return {name: WholeValue(self._view(dense, name)) for name in self._spans}
+        Floats become their mean over the samples. Counters and flags are taken from the last
+        device, whose share is never empty.
+        """
+        if not (self.world.connected and self._buffer_names):
+            return
+        buffers = [self.model.network.get_buffer(name).detach() for name in self._buffer_names]
+        share = self.world.local_slice(samples)
+        fraction = (share.stop - share.start) / samples
+        is_last = self.world.rank == self.world.size - 1
+        # In float64, the mean of equal values rounds back to exactly that value.
+        for dtype, weight in (torch.float64, fraction), (torch.int64, int(is_last)):
+            if group := [b for b in buffers if b.is_floating_point() == dtype.is_floating_point]:
+                flat = torch.cat([buffer.flatten().to(dtype) for buffer in group])
+                self.world.all_reduce(flat.mul_(weight) if weight else flat.zero_())
+                for buffer, part in zip(group, flat.split([b.numel() for b in group]), strict=True):
+                    buffer.copy_(part.view(buffer.shape))
 
-    def weights(self) -> dict[str, WholeValue]:
-        return self.values(self.dense, self.model.tables.weight.detach())
+    def table_values(self, storage: Tensor) -> dict[str, WholeValue]:
+        """Each table's part of the tables' weights or state, under its name in a checkpoint."""
+        return {f"tables/{name}": value for name, value in self.exchange.values(storage).items()}
 
-    def initialize(self, click_rate: float = 0.5) -> None:
-        """Draws the starting weights. An added layer draws its own, the same on every device."""
-        weights = self.weights()
-        for name, start, block in self.model.initial_values(click_rate):
-            weights[name].write(start, block)
-        for name, layer in self.model.named_layers().items():
-            is_foreign = not isinstance(layer, Linear | Tables)
-            if is_foreign and list(layer.parameters(recurse=False)):
-                with torch.random.fork_rng([self.world.device] if self.dense.is_cuda else []):
-                    torch.manual_seed(zlib.crc32(name.encode(), self.model.config.seed))
-                    layer.reset_parameters()  # type: ignore[operator]
+    def weights(self, dense: Tensor | None = None) -> dict[str, WholeValue]:
+        """The tables and the network's state, with `dense` in the trained parameters' place."""
+        views = self.flat.views(self.flat.weights if dense is None else dense)
+        trained = dict(zip(map(id, self.flat.parameters), views, strict=True))
+        return self.table_values(self.model.tables.weight.detach()) | {
+            name: WholeValue(trained.get(id(value), value.detach()), id(value) in trained)
+            for name, value in self.model.network_state().items()
+        }
+
+    def initialize_tables(self) -> None:
+        tables = self.table_values(self.model.tables.weight.detach())
+        for name, start, block in self.model.initial_rows():
+            tables[name].write(start, block)
 
     @torch.no_grad()
     def score(self, batch: Batch, dtype: torch.dtype = torch.float32) -> Tensor:
         """The logits of this device's share of a global batch."""
-        share = self.world.share(len(batch))
-        bags = self.exchange.lookup(batch, share, dtype, training=False)
-        return self.model.logits(batch[share], bags)
+        share = self.world.local_slice(len(batch))
+        self.set_mode(False, len(batch))
+        summed, _ = self.exchange.lookup(batch, share, dtype, training=False)
+        return self.model.logits(batch[share], summed)
 
     def fetch(self, name: str) -> dict[str, Tensor]:
         """A weight, such as `top/fc1/bias`, as each device has it, by scoped name. A collective."""
         value = self.weights()[name]
-        copies = self.world.gather(value.read(0, value.shape[0]).to("cpu", copy=True))
+        copies = self.world.all_gather(value.read(0, len(value)).to("cpu", copy=True))
         return {self.world.scope(rank) + name: copy for rank, copy in enumerate(copies)}
-
-    def _view(self, flat: Tensor, name: str) -> Tensor:
-        span, shape = self._spans[name]
-        return flat[span].view(shape)

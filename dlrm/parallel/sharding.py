@@ -1,6 +1,7 @@
 """How sharded tables are read and get their gradients: all-to-all with the rows' owners."""
 
 import itertools
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -8,10 +9,31 @@ from torch import Tensor
 from dlrm.batch import Batch
 from dlrm.kernels import Kernels, RowGradient, RowGroups
 from dlrm.kernels.allocation import zeros
-from dlrm.model import Tables
+from dlrm.model import Embeddings
 from dlrm.parallel.exchange import summed_gradient
 from dlrm.parallel.values import ShardedValue, WholeValue
 from dlrm.parallel.world import World
+
+
+class _Routes(NamedTuple):
+    """Which rows went where in one fetch."""
+
+    requested: list[int]
+    """How many rows this device asked of each owner."""
+    served: list[int]
+    """How many rows each device asked of this one."""
+    served_rows: Tensor
+    small_rows: Tensor
+    """The small tables' rows that this device read."""
+
+
+class ShardedPlan(NamedTuple):
+    """What the backward pass needs to know of a lookup."""
+
+    routes: _Routes
+    slot_groups: RowGroups
+    small_touched: Tensor
+    """The small tables' rows that the global batch touches."""
 
 
 class ShardedExchange:
@@ -23,7 +45,7 @@ class ShardedExchange:
 
     capturable = False
 
-    def __init__(self, tables: Tables, world: World, kernels: Kernels, above_rows: int) -> None:
+    def __init__(self, tables: Embeddings, world: World, kernels: Kernels, above_rows: int) -> None:
         self.tables, self.world, self.kernels = tables, world, kernels
         self._holders = [world.size if table.rows > above_rows else 1 for table in tables.shapes]
         held = [-(-table.rows // n) for table, n in zip(tables.shapes, self._holders, strict=True)]
@@ -41,30 +63,35 @@ class ShardedExchange:
             for table, part, n in zip(self.tables.shapes, parts, self._holders, strict=False)
         }
 
-    def lookup(self, batch: Batch, share: slice, dtype: torch.dtype, training: bool) -> Tensor:
-        """The summed bags of this device's share of a global batch."""
+    def lookup(
+        self, batch: Batch, share: slice, dtype: torch.dtype, training: bool
+    ) -> tuple[Tensor, ShardedPlan | None]:
+        """The summed bags of this device's share of a global batch, and in training their plan."""
         mine = batch[share].trimmed()
         ids, offsets = mine.ids, mine.offsets
         slots, wanted = self._assign_slots(self.kernels.locate(ids, offsets, self.tables.starts))
-        working = self._fetch(wanted)
+        working, routes = self._fetch(wanted)
+        plan = None
         if training:
-            self._slot_groups = _trimmed(self.kernels.group(slots, offsets, len(working)))
-            self._small_touched = self._small_rows_of(batch)
-        return self.kernels.lookup(working, None, slots, offsets, dtype)
+            groups = _trimmed(self.kernels.group(slots, offsets, len(working)))
+            touched = self._small_rows_of(batch) if 1 in self._holders else routes.small_rows
+            plan = ShardedPlan(routes, groups, touched)
+        return self.kernels.lookup(working, None, slots, offsets, dtype), plan
 
-    def reduce(self, bag_gradients: Tensor) -> list[RowGradient]:
-        """The last lookup's gradient for the rows held here. Ready after `world.finish_sums`."""
-        sums = self.kernels.sum_rows(RowGradient(self._slot_groups, bag_gradients))
-        fetched = sum(self._asked)
-        returned = self._buffer(len(self._served), sums.dtype)
-        self.world.all_to_all(sums[:fetched], self._asked, returned, self._asked_here)
-        groups = _trimmed(self.kernels.group(self._served, None, self._all_rows))
+    def backward(self, plan: ShardedPlan, bag_gradients: Tensor) -> list[RowGradient]:
+        """The gradient of the rows held here, summed over all devices."""
+        routes = plan.routes
+        sums = self.kernels.sum_rows(RowGradient(plan.slot_groups, bag_gradients))
+        fetched = sum(routes.requested)
+        returned = self._buffer(len(routes.served_rows), sums.dtype)
+        self.world.all_to_all(sums[:fetched], routes.requested, returned, routes.served)
+        groups = _trimmed(self.kernels.group(routes.served_rows, None, self._all_rows))
         gradients = [RowGradient(groups, returned)]
 
-        if len(touched := self._small_touched):
+        if len(touched := plan.small_touched):
             small_sums = sums.new_zeros(len(touched), self.tables.dim)
-            small_sums[torch.searchsorted(touched, self._small_wanted)] = sums[fetched:]
-            self.world.start_sum(small_sums)
+            small_sums[torch.searchsorted(touched, routes.small_rows)] = sums[fetched:]
+            self.world.all_reduce(small_sums)
             gradients.append(summed_gradient(touched, touched.new_tensor(len(touched)), small_sums))
         return [self._localized(gradient) for gradient in gradients]
 
@@ -79,28 +106,26 @@ class ShardedExchange:
         counts = owners.bincount(minlength=self.world.size + 1).tolist()
         return slots, list(groups.rows.index_select(0, order).split(counts))
 
-    def _fetch(self, wanted: list[Tensor]) -> Tensor:
+    def _fetch(self, wanted: list[Tensor]) -> tuple[Tensor, _Routes]:
         """The working table. Meanwhile this device serves the rows that it owns."""
         world = self.world
-        *requests, self._small_wanted = wanted
-        self._asked = [len(request) for request in requests]
-        counts, one_each = torch.tensor(self._asked, device=world.device), [1] * world.size
+        *requests, small_rows = wanted
+        requested = [len(request) for request in requests]
+        counts, one_each = torch.tensor(requested, device=world.device), [1] * world.size
         counts_here = torch.empty_like(counts)
         world.all_to_all(counts, one_each, counts_here, one_each)
-        self._asked_here = counts_here.tolist()
-        self._served = counts.new_empty(sum(self._asked_here))
-        world.all_to_all(torch.cat(requests), self._asked, self._served, self._asked_here)
+        served = counts_here.tolist()
+        served_rows = counts.new_empty(sum(served))
+        world.all_to_all(torch.cat(requests), requested, served_rows, served)
 
-        fetched = sum(self._asked)
+        fetched = sum(requested)
         working = self._buffer(sum(map(len, wanted)), self.tables.weight.dtype)
-        world.all_to_all(self._read(self._served), self._asked_here, working[:fetched], self._asked)
-        working[fetched:] = self._read(self._small_wanted)
-        return working
+        world.all_to_all(self._read(served_rows), served, working[:fetched], requested)
+        working[fetched:] = self._read(small_rows)
+        return working, _Routes(requested, served, served_rows, small_rows)
 
     def _small_rows_of(self, batch: Batch) -> Tensor:
         """The small tables' rows that the global batch touches. All devices get the same answer."""
-        if 1 not in self._holders:
-            return self._small_wanted
         rows = self.kernels.locate(batch.ids, batch.offsets, self.tables.starts)
         touched = _trimmed(self.kernels.group(rows, batch.offsets, self._all_rows)).rows
         return touched[self._owners(touched) == self.world.size]

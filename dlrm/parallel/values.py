@@ -7,12 +7,16 @@ from dlrm.parallel.world import World
 
 
 class WholeValue:
-    """A value that this device holds all of."""
+    """A value that this device holds all of. A scalar counts as one row."""
 
-    def __init__(self, local: Tensor) -> None:
-        self.local = local
+    def __init__(self, local: Tensor, trained: bool = True) -> None:
+        self.local = local if local.dim() else local[None]
+        self.trained = trained
         self.shape: tuple[int, ...] = tuple(local.shape)
         self.dtype = local.dtype
+
+    def __len__(self) -> int:
+        return self.shape[0] if self.shape else 1
 
     def read(self, start: int, stop: int) -> Tensor:
         return self.local[start:stop]
@@ -37,8 +41,7 @@ class ShardedValue(WholeValue):
         mine, held = self._own(block, start)
         mine.copy_(held)
         # Summed as bytes, which keeps every bit: as floats, -0.0 + 0.0 would lose its sign.
-        self.world.start_sum(block.view(torch.uint8))
-        self.world.finish_sums()
+        self.world.all_reduce(block.view(torch.uint8))
         return block
 
     def write(self, start: int, block: Tensor) -> None:

@@ -1,5 +1,6 @@
 """One rank's process: takes a device, joins the others, and runs the job."""
 
+import functools
 import json
 import os
 import pkgutil
@@ -7,6 +8,7 @@ import signal
 import sys
 import threading
 import traceback
+from collections.abc import Callable
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, get_args
@@ -16,7 +18,8 @@ import torch.distributed as dist
 
 from dlrm.config import DeviceKind
 from dlrm.errors import DlrmError, StoppedError
-from dlrm.parallel.launch import under_torchrun
+from dlrm.parallel import mailbox
+from dlrm.parallel.torchrun import under_torchrun
 from dlrm.parallel.world import LostPeerError, World
 
 _STARTUP_SECONDS = 120.0
@@ -67,11 +70,15 @@ def connect(
         raise LostPeerError(f"rank {rank} could not reach the other devices: {error}") from error
 
 
-def run_here(job: dict[str, Any], devices: int | None) -> Any:
+def run_here(
+    job: dict[str, Any], devices: int | None, on_message: Callable[[Any], Any] | None
+) -> Any:
     """Runs the job in this process: alone, or as one of torchrun's ranks."""
     target = pkgutil.resolve_name(job["target"])
     if not under_torchrun():
-        return target(World(choose_device(job["device"])), job["payload"])
+        world = World(choose_device(job["device"]))
+        world.ask_launcher = on_message
+        return target(world, job["payload"])
     size = int(os.environ["WORLD_SIZE"])
     if devices not in (None, size):
         raise DlrmError(f"--devices is {devices}, but torchrun started {size} processes")
@@ -79,7 +86,7 @@ def run_here(job: dict[str, Any], devices: int | None) -> Any:
     device = choose_device(job["device"], int(os.environ["LOCAL_RANK"]), local_size)
     store, rank, _ = next(dist.rendezvous("env://"))
     world = connect(device, rank, size, _fresh_keys(store, rank, size), job["stall_seconds"])
-    world.local_size = local_size
+    world.local_size, world.ask_launcher = local_size, on_message
     result = target(world, job["payload"])
     dist.destroy_process_group()
     return result
@@ -118,8 +125,10 @@ def _run_supervised(folder: Path, rank: int, size: int) -> dict[str, Any]:
         target = pkgutil.resolve_name(job["target"])
         store = dist.FileStore(str(folder / "store"), size)
         world = connect(device, rank, size, store, job["stall_seconds"])
+        if job["listening"]:
+            world.ask_launcher = functools.partial(mailbox.ask, folder)
         result = target(world, job["payload"])
-        world.highest()
+        world.all_reduce_max()
         return {"result": result}
     except StoppedError as error:
         return {"stopped": [str(error), error.signal_number]}

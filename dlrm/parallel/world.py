@@ -36,41 +36,49 @@ class World:
         """How many of the ranks are on this host."""
         self.is_leader = rank == 0
         self.connected = host_group is not None
+        self.ask_launcher: Callable[[Any], Any] | None = None
+        """Calls the `on_message` that was given to `launch`, in the process that gave it."""
         self.bytes_sent = 0
         """The payload handed to gradient and row collectives so far."""
-        self.outside_graph: Callable[[Action], object] = lambda action: action()
-        """Runs what a recorded step cannot hold. A capture replaces it, to cut the record there."""
         self._host_group = host_group
-        self._pending: list[Action] = []
+        self._cut_graph: Callable[[Action], object] | None = None
 
     def scope(self, rank: int | None = None) -> str:
         """The prefix of a device's layer names, such as `gpu_1/`. A lone device has none."""
         return device_scope(self.device.type, self.rank if rank is None else rank, self.size)
 
-    def share(self, samples: int) -> slice:
+    def local_slice(self, samples: int) -> slice:
         """This device's part of a global batch. Parts may be uneven or empty."""
         return slice(samples * self.rank // self.size, samples * (self.rank + 1) // self.size)
 
-    def start_sum(self, tensor: Tensor, rows: Callable[[], int] | None = None) -> None:
-        """Starts to all-reduce `tensor`, or its first `rows()` rows, in place."""
+    def outside_graph(self, action: Action) -> None:
+        """Runs what a graph cannot hold: now, or during a capture between two of its segments."""
+        if self._cut_graph is None:
+            action()
+        else:
+            self._cut_graph(action)
 
-        def start() -> None:
-            part = tensor if rows is None else tensor[: rows()]
-            self.bytes_sent += part.nbytes
-            with self._communicating():
-                self._pending.append(self._all_reduce(part))
+    @contextmanager
+    def capturing(self, cut_graph: Callable[[Action], object]) -> Iterator[None]:
+        """Hands the actions of `outside_graph` to `cut_graph`, instead of running them."""
+        self._cut_graph = cut_graph
+        try:
+            yield
+        finally:
+            self._cut_graph = None
 
+    def all_reduce(self, tensor: Tensor, rows: Callable[[], int] | None = None) -> None:
+        """Sums `tensor`, or its first `rows()` rows, over the devices in place."""
         if self.connected:
-            self.outside_graph(start)
+            self.outside_graph(lambda: self._start_sum(tensor[: rows()] if rows else tensor)())
 
-    def finish_sums(self) -> None:
-        def finish() -> None:
-            with self._communicating():
-                while self._pending:
-                    self._pending.pop(0)()
-
-        if self.connected:
-            self.outside_graph(finish)
+    def all_reduce_async(self, tensor: Tensor) -> Action:
+        """Starts `all_reduce`, and returns what waits for it."""
+        if not self.connected:
+            return lambda: None
+        waits: list[Action] = []
+        self.outside_graph(lambda: waits.append(self._start_sum(tensor)))
+        return lambda: self.outside_graph(lambda: waits.pop()())
 
     def all_to_all(
         self, sent: Tensor, sizes: Sequence[int], received: Tensor, counts: Sequence[int]
@@ -80,7 +88,7 @@ class World:
         with self._communicating():
             dist.all_to_all_single(received, sent, list(counts), list(sizes))
 
-    def gather(self, value: T) -> list[T]:
+    def all_gather(self, value: T) -> list[T]:
         """Every rank's `value`, on every rank."""
         values: list[Any] = [value] * self.size
         if self.connected:
@@ -88,12 +96,13 @@ class World:
                 dist.all_gather_object(values, value, self._host_group)
         return values
 
-    def from_leader(self, value: T | None) -> T:
-        leaders = self.gather(value)[0]
+    def broadcast(self, value: T | None) -> T:
+        """The leader's `value`, on every rank."""
+        leaders = self.all_gather(value)[0]
         assert leaders is not None
         return leaders
 
-    def highest(self, vote: int = 0) -> int:
+    def all_reduce_max(self, vote: int = 0) -> int:
         """The highest of the ranks' votes. It waits for them all, but never for a GPU."""
         if not self.connected:
             return vote
@@ -103,8 +112,8 @@ class World:
         return max(votes.tolist())
 
     @contextmanager
-    def taking_long(self) -> Iterator[None]:
-        """Work that each rank may take any time over. A heartbeat tells it from a stall."""
+    def heartbeat(self) -> Iterator[None]:
+        """Surrounds slow work: the ranks go on answering each other, so it is not a stall."""
         if not self.connected:
             yield
             return
@@ -113,7 +122,9 @@ class World:
 
         def beat() -> None:
             try:
-                while not failed.is_set() and self.highest(not done.wait(_HEARTBEAT_SECONDS)):
+                while not failed.is_set() and self.all_reduce_max(
+                    not done.wait(_HEARTBEAT_SECONDS)
+                ):
                     pass
             except LostPeerError as error:
                 failures.append(error)
@@ -129,6 +140,17 @@ class World:
         heart.join()
         if failures:
             raise failures[0]
+
+    def _start_sum(self, tensor: Tensor) -> Action:
+        self.bytes_sent += tensor.nbytes
+        with self._communicating():
+            wait = self._all_reduce(tensor)
+
+        def finish() -> None:
+            with self._communicating():
+                wait()
+
+        return finish
 
     def _all_reduce(self, tensor: Tensor) -> Action:
         """Starts the sum, and returns what waits for it."""

@@ -1,8 +1,10 @@
 """Finds the layer in which a step first went non-finite."""
 
 import functools
+import itertools
 
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 from dlrm.batch import Batch
 from dlrm.errors import DlrmError
@@ -24,25 +26,28 @@ def find_culprit(step: Step, batch: Batch, number: int) -> str:
     def watch(what: str, value: Tensor) -> None:
         seen.append((what, bool(value.isfinite().all())))
 
-    def watch_output(name: str, _layer: nn.Module, _inputs: object, output: Tensor) -> None:
-        watch(f"the output of {name}", output)
+    def watch_output(name: str, _layer: nn.Module, _inputs: object, output: object) -> None:
+        for value in tree_leaves(output):
+            if isinstance(value, Tensor):
+                watch(f"the output of {name}", value)
 
     hooks = [
         layer.register_forward_hook(functools.partial(watch_output, name))
         for name, layer in replica.layers.items()
     ]
     step.set_number(number)
-    bags, loss = step.forward(batch)
+    summed, _, loss = step.forward(batch)
     for hook in hooks:
         hook.remove()
-    seen.insert(0, (f"the output of {world.scope()}tables", bool(bags.isfinite().all())))
-    watch(f"the loss after {world.scope()}top", loss)
-    replica.zero_gradients()
-    loss.backward()
-    for name, parameter in reversed(step.model.dense_parameters().items()):
-        assert parameter.grad is not None
-        watch(f"the gradient of {world.scope()}{name}", parameter.grad.sum())
+    seen.insert(0, (f"the output of {world.scope()}tables", bool(summed.isfinite().all())))
+    watch(f"the loss of {world.scope()}network", loss)
+    flat = replica.flat
+    flat.backward(loss)
+    for name, gradient in zip(flat.names[::-1], flat.views(flat.gradient)[::-1], strict=True):
+        watch(f"the gradient of {world.scope()}{name}", gradient.sum())
 
-    in_order = (event for events in zip(*world.gather(seen), strict=True) for event in events)
-    summed = f"the sum of the gradients of {world.scope()}bottom and {world.scope()}top"
-    return next((what for what, finite in in_order if not finite), summed)
+    # A device whose share is empty runs no layer, and so has fewer events.
+    in_order = itertools.chain(
+        *itertools.zip_longest(*world.all_gather(seen), fillvalue=("", True))
+    )
+    return next((what for what, finite in in_order if not finite), "the sum of the gradients")

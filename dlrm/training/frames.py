@@ -11,7 +11,7 @@ from dlrm.checkpoint import RunFolder
 from dlrm.data import to_table
 from dlrm.durable import staged
 from dlrm.errors import DlrmError
-from dlrm.parallel.launch import under_torchrun
+from dlrm.parallel.torchrun import under_torchrun
 
 
 def keep_frame(frame: Any, run_folder: Path) -> Path:

@@ -12,9 +12,9 @@ from dlrm.checkpoint.snapshot import NotFiniteError, assist_checkpoint, write_ch
 from dlrm.config import Config
 from dlrm.data import Store
 from dlrm.errors import DlrmError, StoppedError
-from dlrm.metrics import Tally
+from dlrm.metrics import MetricAccumulator, Metrics
 from dlrm.optim import rate_factor
-from dlrm.parallel.feed import feed
+from dlrm.parallel.prefetch import prefetch
 from dlrm.parallel.signals import on_stop_signals
 from dlrm.training.divergence import diverged, find_culprit
 from dlrm.training.profile import PROFILED_STEPS, profiled
@@ -50,34 +50,36 @@ class Loop:
         """The signal that this rank got."""
         self._stop_signal = 0
         """The signal that all ranks have agreed to stop for."""
+        self._stopped_by_callback = False
         self._score = step.replica.replayed(step.replica.score)
         self._reporter: Reporter | None = None
 
     def train(self) -> None:
-        progress, profiling = self.progress, self.config.training.profile
+        progress = self.progress
         with ExitStack() as stack, ExitStack() as profiler:
             stack.enter_context(on_stop_signals(lambda number: setattr(self, "_signal", number)))
             if self.world.is_leader:
                 self._reporter = Reporter(self.run.path, self.config, progress, self.last_step)
                 stack.callback(self._reporter.close)
-            if profiling:
+            if self.config.training.profile:
                 profiler.enter_context(profiled(self.step, self.run.path / "profile"))
             if progress.step and self._validation_is_due():
                 self._after_step()
             while not self._is_finished():
                 for batch in self._batches(progress.epoch, progress.rows):
-                    self.step(batch, progress.step, eagerly=profiling)
+                    self.step(batch, progress.step)
                     self._advance(len(batch))
-                    if profiling and progress.step == self._first_step + PROFILED_STEPS:
+                    if progress.step == self._first_step + PROFILED_STEPS:
                         profiler.close()
-                        profiling = False
                     self._after_step()
                     if self._is_finished():
                         break
 
     def _batches(self, epoch: int, start: int) -> Iterator[Batch]:
         shuffle = (self.config.seed, epoch) if self.config.training.shuffle else None
-        return feed(self.store.train.batches(self.batch_size, start, shuffle), self.world.device)
+        return prefetch(
+            self.store.train.batches(self.batch_size, start, shuffle), self.world.device
+        )
 
     def _advance(self, samples: int) -> None:
         progress = self.progress
@@ -93,13 +95,17 @@ class Loop:
         validating = self._validation_is_due()
         if validating or step % self.config.training.log_every_steps == 0:
             self._log()
+        metrics = None
         if validating:
             with self._off_the_clock(), self.step.optimizer.averaged():
-                saving |= self._validate()
-        if saving or self._stop_signal or self._is_finished():
-            self._check_finite()
-            with self._off_the_clock():
-                self._save()
+                metrics = self._validate()
+        saving |= self.progress.best_step == step and metrics is not None
+        saving |= bool(self._stop_signal) or self._is_finished()
+        if saving:
+            self._save()
+        # After the save, since a callback may raise.
+        if metrics is not None and self._callback_stops(metrics) and not saving:
+            self._save()
         if self._stop_signal:
             name = signal.Signals(self._stop_signal).name
             message = f"stopped by {name} and saved at step {step}; the same command resumes"
@@ -108,13 +114,15 @@ class Loop:
     def _vote(self) -> bool:
         """Whether any rank wants a checkpoint. Their clocks differ, but all must act alike."""
         overdue = time.monotonic() - self._saved_at > 60 * self.config.checkpoint.every_minutes
-        vote = self.world.highest(self._signal or _SAVE * overdue)
+        vote = self.world.all_reduce_max(self._signal or _SAVE * overdue)
         if vote > _SAVE:
             self._stop_signal = vote
         return bool(vote)
 
     def _is_finished(self) -> bool:
-        return is_finished(self.config, self.progress, len(self.store.train))
+        return self._stopped_by_callback or is_finished(
+            self.config, self.progress, len(self.store.train)
+        )
 
     def _validation_is_due(self) -> bool:
         step = self.progress.step
@@ -135,35 +143,43 @@ class Loop:
         self._check_finite()
         steps, optimizer = self.progress.step - self._logged_step, self.config.optimizer
         if self._reporter and steps:
-            lr = optimizer.lr * rate_factor(optimizer, self.progress.step - 1)
+            lr = optimizer.rates[0] * rate_factor(optimizer, self.progress.step - 1)
             self._reporter.training(float(self.step.loss_sum) / steps, self._unlogged_samples, lr)
         self.step.loss_sum.zero_()
         self._logged_step, self._unlogged_samples = self.progress.step, 0
 
-    def _validate(self) -> bool:
-        """Whether the weights are the best so far. A signal puts it off until the run resumes."""
-        tally, offset = Tally(), self.store.encoder.logit_offset
+    def _validate(self) -> Metrics | None:
+        """The metrics, unless a signal puts the validation off until the run resumes."""
+        accumulator, offset = MetricAccumulator(), self.store.encoder.logit_offset
         batches = self.store.valid.batches(max(self.batch_size, _LEAST_VALIDATION_BATCH))
-        for batch in feed(batches, self.world.device):
+        for batch in prefetch(batches, self.world.device):
             self._vote()
             if self._stop_signal:
-                return False
-            tally.add(self._score(batch) + offset, batch[self.world.share(len(batch))])
-        tally = Tally.combined(self.world.gather(tally))
-        metrics, step = tally.metrics(), self.progress.step
+                return None
+            accumulator.add(self._score(batch) + offset, batch[self.world.local_slice(len(batch))])
+        accumulator = MetricAccumulator.combined(self.world.all_gather(accumulator))
+        metrics, step = accumulator.metrics(), self.progress.step
         if not math.isfinite(metrics["log_loss"] or 0):
-            raise diverged(step, f"the validation loss after {self.world.scope()}top")
+            raise diverged(step, f"the validation loss of {self.world.scope()}network")
         is_best = record_validation(self.progress, metrics, self._on_schedule())
         if self._reporter and metrics["log_loss"] is not None:
-            self._reporter.validation(tally, is_best)
-        return is_best
+            self._reporter.validation(accumulator, is_best)
+        return metrics
+
+    def _callback_stops(self, metrics: Metrics) -> bool:
+        if ask := self.world.ask_launcher:
+            with self._off_the_clock(), self.world.heartbeat():
+                stop = self.world.is_leader and ask([self.progress.step, metrics])
+            self._stopped_by_callback = bool(self.world.all_reduce_max(stop))
+        return self._stopped_by_callback
 
     def _save(self) -> None:
+        self._check_finite()
         progress, state = self.progress, self.step.state()
         path = self.run.checkpoint_path(progress.step)
         # Only a resumed run is ever asked to save at its first step, which it has on disk.
         is_saved = progress.step == self._first_step
-        with self.world.taking_long():
+        with self._off_the_clock(), self.world.heartbeat():
             if not self.world.is_leader:
                 assist_checkpoint({} if is_saved else state)
             elif is_saved:
@@ -177,6 +193,7 @@ class Loop:
                         state,
                         progress,
                         self.store.fingerprint,
+                        self.step.model.logit_shift,
                     )
                 except NotFiniteError as error:
                     raise diverged(progress.step, f"{self.world.scope()}{error}") from None

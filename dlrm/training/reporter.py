@@ -14,7 +14,7 @@ from tqdm import tqdm
 from dlrm.checkpoint import Progress
 from dlrm.config import Config, dump_config
 from dlrm.durable import write_text
-from dlrm.metrics import Curves, Metrics, Tally
+from dlrm.metrics import Curves, MetricAccumulator, Metrics
 from dlrm.notes import log
 
 _PR_THRESHOLDS = 201
@@ -64,10 +64,10 @@ class Reporter:
         """Keeps time spent on validation or a checkpoint out of the training rate."""
         self._clock += seconds
 
-    def validation(self, tally: Tally, is_best: bool) -> None:
-        metrics, step = tally.metrics(), self._progress.step
+    def validation(self, accumulator: MetricAccumulator, is_best: bool) -> None:
+        metrics, step = accumulator.metrics(), self._progress.step
         self._record("valid", metrics)
-        curves = tally.curves()
+        curves = accumulator.curves()
         self._plot_precision_and_recall(curves)
         self._tabulate_calibration(curves)
         auc = "undefined" if metrics["auc"] is None else f"{metrics['auc']:.4f}"

@@ -4,7 +4,8 @@ from dlrm.checkpoint import Checkpoint
 from dlrm.config import Config, load_config
 from dlrm.data import Store
 from dlrm.errors import DlrmError
-from dlrm.training.continuity import WHERE_AND_HOW_LONG, differences
+from dlrm.model import DTYPES
+from dlrm.training.resume import RESUMABLE_KEYS, differences
 from dlrm.training.step import Step
 
 _MAY_CHANGE = ("model.dropout", "model.loss")
@@ -17,11 +18,11 @@ def inherit(base: Checkpoint, config: Config) -> Config:
         key: value
         for key, value in theirs.items()
         if key.startswith(("model.", "tables.", "optimizer."))
-        and not key.startswith(WHERE_AND_HOW_LONG)
+        and not key.startswith(RESUMABLE_KEYS)
     }
     config = load_config(None, inherited | config.flatten(only_stated=True))
     fixed = [key for key in theirs if key.startswith("model.") and key not in _MAY_CHANGE]
-    fixed += ["tables.pooling", "optimizer.name", "optimizer.average"]
+    fixed += ["tables.pooling", "optimizer.name", "optimizer.table_name", "optimizer.average"]
     if found := differences(theirs, config.flatten(), fixed):
         raise DlrmError(f"--init-from keeps the model and the optimizer, but these differ: {found}")
     return config
@@ -29,14 +30,20 @@ def inherit(base: Checkpoint, config: Config) -> Config:
 
 def warm_start(step: Step, base: Checkpoint, store: Store) -> None:
     """Gives `step` the base's weights and state, and fresh rows for the ids that are new."""
-    old_batch, new_batch = (c.training.batch_size for c in (base.config(), step.model.config))
+    old_config, old_encoder = base.config(), base.encoder()
+    old_batch, new_batch = (c.training.batch_size for c in (old_config, step.model.config))
     assert old_batch and new_batch
-    step.initialize(store.train.click_rate, old_batch)
-    base.restore(step.state())
-    # Left alone, all that Adagrad has seen would weigh too little against smaller batches.
-    for state in step.optimizer.dense_state, step.optimizer.table_state:
-        if state is not None:
-            state *= (old_batch / new_batch) ** 2
-    *_, logit_layer = step.model.top.children()
-    shift = base.encoder().logit_offset - store.encoder.logit_offset
-    logit_layer.get_parameter("bias").detach().add_(shift)
+    step.initialize(old_batch)
+    state = step.state()
+    for table in old_encoder.shape.tables:
+        name = f"tables/{table.name}"
+        places = [("optimizer", f"{key}/{name}") for key in step.optimizer.table_state]
+        for part, key in ("weights", name), *places:
+            # The base fills a table's first rows, which it may have stored in another dtype.
+            state[part][key].shape = (table.rows, *state[part][key].shape[1:])
+        state["weights"][name].dtype = DTYPES[old_config.tables.dtype]
+    base.restore(state)
+    step.optimizer.rescale(old_batch, new_batch)
+    step.model.logit_shift = (
+        base.logit_shift + old_encoder.logit_offset - store.encoder.logit_offset
+    )

@@ -1,14 +1,14 @@
 """`dlrm.train`. It imports no torch, so the processes that it starts need not wait for that."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from dlrm.config import Config, DeviceKind, load_config, load_settings
 from dlrm.errors import DlrmError
-from dlrm.parallel.launch import launch
+from dlrm.parallel.launch import launch, starts_processes
 
 Source = Any
 """A file, folder, glob or store; a list of those; or a table, a frame or a dict of columns."""
@@ -46,17 +46,22 @@ def train(
     lists: Sequence[str] | None = None,
     ignore: Sequence[str] | None = None,
     init_from: str | os.PathLike[str] | None = None,
+    model: type | str | None = None,
+    on_validation: Callable[[int, dict[str, Any]], bool | None] | None = None,
     set: Mapping[str, Any] | None = None,
 ) -> TrainedRun:
     """Trains a model into the folder `out`, or resumes the run that is there.
 
     The arguments are the flags of `dlrm train`. `config` is a YAML file or its content, and `set`
-    maps dotted keys to values, as in `{"optimizer.lr": 0.1}`.
+    maps dotted keys to values, as in `{"optimizer.lr": 0.1}`. `model` is a network's class, or its
+    `module:Class`. `on_validation(step, metrics)` runs in this process after each validation, and
+    stops the run by returning True or raising.
     """
     if not isinstance(set, Mapping | None):
         raise DlrmError("set takes a dict, such as {'optimizer.lr': 0.1}")
+    base = open_config(config)
     job = load_settings(
-        load_config(None, config) if isinstance(config, Mapping) else config,
+        base,
         set or {},
         label=label,
         out=out,
@@ -87,14 +92,51 @@ def train(
     for source in job.data.train + job.data.valid:
         if folder.is_relative_to(source):
             raise DlrmError(f"--out {folder} lies inside the input {source}: put it elsewhere")
+    if isinstance(model, type) and starts_processes(job.devices):
+        model = _importable_name(model)
+    elif starts_processes(job.devices) and not isinstance(model, str | None):
+        raise DlrmError(f"model takes a subclass of torch.nn.Module, not a {type(model).__name__}")
     progress = launch(
         "dlrm.training.job:run_job",
-        job.flatten(only_stated=True),
+        {
+            "settings": job.flatten(only_stated=True),
+            "saved_settings": [base.flatten()] if _is_saved_config(config) else [],
+            "model": model,
+        },
         job.devices,
         job.device,
         job.training.stall_seconds,
+        (lambda message: bool(on_validation(*message))) if on_validation else None,
     )
     return TrainedRun(folder, progress["step"], progress["best_step"], progress["best"])
+
+
+def open_config(source: str | Path | Config | Mapping[str, Any] | None) -> Config:
+    """The config as given. One that a run saved keeps the meaning that it had then."""
+    if isinstance(source, Mapping):
+        return load_config(None, source)
+    if isinstance(source, str | Path) and _is_saved_config(source):
+        from dlrm.checkpoint.migrations import load_saved_config
+
+        return load_saved_config(Path(source))
+    return load_config(source)
+
+
+def _is_saved_config(source: object) -> bool:
+    return (
+        isinstance(source, str | Path)
+        and Path(source).name == "config.yaml"
+        and any(Path(source).with_name(name).exists() for name in ("run.json", "checkpoint.json"))
+    )
+
+
+def _importable_name(network: type) -> str:
+    if network.__module__ == "__main__" or "<locals>" in network.__qualname__:
+        raise DlrmError(
+            f"each device's process must import {network.__name__}, which is defined in a script, "
+            "a notebook or a function: move it to a module of its own, or train on one device"
+        )
+    return f"{network.__module__}:{network.__qualname__}"
 
 
 def _absolute(path: str | os.PathLike[str]) -> Path:

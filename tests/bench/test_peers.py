@@ -8,7 +8,7 @@ from dlrm.batch import InputShape, TableShape
 from dlrm.bench.peers.floor import Floor
 from dlrm.bench.synthetic import SyntheticBatches
 from dlrm.config import load_config
-from dlrm.model import DLRM
+from dlrm.model import DLRM, Model
 from dlrm.parallel.launch import launch
 from dlrm.parallel.replica import Replica
 from dlrm.parallel.world import World
@@ -42,7 +42,7 @@ def test_the_floor_multiplies_exactly_as_much_as_the_mlps_do(mode):
     config = load_config(overrides={"kernels": "reference", "model.interaction": "cat"})
     world = World(torch.device("cpu"))
     batch = SyntheticBatches(shape, world.device, 0).draw(7)
-    floor = Floor(Replica(DLRM.unallocated(shape, config), world), {mode: torch.float32})
+    floor = Floor(Replica(Model(shape, config), world), {mode: torch.float32})
     work = floor.work(mode, batch)
     with FlopCounterMode(display=False) as floor_count:
         work.run(work.batch)

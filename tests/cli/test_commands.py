@@ -10,15 +10,16 @@ import pyarrow.parquet as pq
 import pytest
 
 import dlrm
-from dlrm.cli import main
-from tests.runs import ROOT, assert_same_state, cli, clicks, command, succeeds, train_arguments
-
-
-def run_here(*arguments):
-    """The exit status, or the message that the command would end with."""
-    with pytest.raises(SystemExit) as ended:
-        main(list(map(str, arguments)))
-    return ended.value.code
+from tests.runs import (
+    ROOT,
+    assert_same_state,
+    cli,
+    clicks,
+    command,
+    run_here,
+    succeeds,
+    train_arguments,
+)
 
 
 def test_help_imports_no_torch():
@@ -50,7 +51,8 @@ def test_predict_writes_kept_text_as_it_came_and_a_probability_per_row(trained, 
 
 @pytest.mark.parametrize("placement", ["replicated", "sharded"])
 def test_several_devices_give_the_same_scores(trained, log, tmp_path, placement):
-    flags = ["--devices=2", "--device=cpu", "--batch-size=599", "--set=tables.shard_above_rows=9"]
+    flags = ["--devices=2", "--device=cpu", "--batch-size=599"]
+    flags += ["--set=tables.shard_above_rows=9"] * (placement == "sharded")
     out = tmp_path / "scores.parquet"
     succeeds("predict", trained, log, "--out", out, *flags, f"--set=tables.placement={placement}")
     expected = dlrm.load(trained).predict(log)
@@ -92,6 +94,9 @@ def test_mistakes_get_a_message(trained, log, tmp_path):
         (["train", "--train", log, "--label", "click"], "--out"),
         (["train", "--train", tmp_path, "--out", tmp_path / "run"], "inside the input"),
         (["predict", trained, log, "--out", tmp_path / "scores.json"], "cannot write .json"),
+        (["train", "--label", "a", "--label=b"], "--label takes one value, but was given a and b"),
+        (["predict", trained, log, "--out", out, "--out", log], "--out takes one value"),
+        (["evaluate", tmp_path / "none", log, "--by", "a", "--by", "a"], "does not exist"),
         (["train", tmp_path / "none.yaml"], "no config file"),
         (["evaluate", tmp_path / "none", log], "does not exist"),
         (["evaluate", trained, log, "--set", "model.dim=3"], "fixed by training"),

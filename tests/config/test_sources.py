@@ -59,3 +59,12 @@ def test_the_reference_recipes_keep_the_references_maths(name):
     assert (model.init, config.tables.init, config.tables.pooling) == ("dlrm", "dlrm", "sum")
     assert not (model.first_order or optimizer.average or optimizer.table_prior)
     assert model.dropout == optimizer.weight_decay == optimizer.table_weight_decay == 0
+
+
+def test_a_networks_options_keep_their_types_through_flags_and_a_saved_config(tmp_path):
+    texts = ["model.options={sizes: [64, 32], rate: 1e-5, code: '7', act: relu}"]
+    config = load_config(None, parse_assignments([*texts, "model.options.bias=false"]))
+    (tmp_path / "saved.yaml").write_text(dump_config(config))
+    expected = {"sizes": [64, 32], "rate": 1e-5, "code": "7", "act": "relu", "bias": False}
+    for options in config.model.options, load_config(tmp_path / "saved.yaml").model.options:
+        assert repr(options) == repr(expected)

@@ -11,14 +11,15 @@ import numpy as np
 import pytest
 
 import dlrm
-from dlrm.formats import FORMAT
+from dlrm.checkpoint import RunFolder, migrations
+from dlrm.config import model as model_config
 
 HERE = Path(__file__).parent
 
 
-@pytest.fixture(params=range(1, FORMAT + 1))
+@pytest.fixture(params=sorted(path.name for path in HERE.glob("v*")))
 def kept(request, tmp_path):
-    return shutil.copytree(HERE / f"v{request.param}", tmp_path / "kept")
+    return shutil.copytree(HERE / request.param, tmp_path / "kept")
 
 
 def test_an_old_run_gives_its_old_scores(kept):
@@ -37,3 +38,28 @@ def test_an_old_run_resumes_on_its_old_store(kept, caplog):
 def test_an_old_run_starts_a_new_day(kept):
     run = dlrm.train(train=kept / "log.csv", init_from=kept / "run", out=kept / "new", max_steps=1)
     assert dlrm.load(run).encoder.extends(dlrm.load(kept / "run").encoder)
+
+
+def test_an_old_runs_optimizer_state_is_restored(kept):
+    before = RunFolder(kept / "run").best().tensors("optimizer")
+    sums = before.map([next(name for name in before.shapes if name.startswith("sum/tables/"))])
+    name = next(iter(before.shapes))
+    run = dlrm.train(kept / "run/config.yaml", train=kept / "store", max_steps=4)
+    after = RunFolder(run.path).newest().tensors("optimizer").map([name])
+    assert (after >= sums).all() and len(sums.unique()) > 1
+
+
+def test_new_defaults_reach_neither_an_old_runs_command_nor_its_config(tmp_path, monkeypatch):
+    kept = shutil.copytree(HERE / "v1", tmp_path / "kept")
+    monkeypatch.setattr(model_config, "MAX_DOT_TABLES", 1)
+    sizes = {"model.dim": 3, "model.bottom": [4], "model.top": [4]}
+    for steps in 4, 5:
+        dlrm.train(
+            train=kept / "store", out=kept / "run", batch_size=16, max_steps=steps, set=sizes
+        )
+    assert dlrm.load(kept / "run").model.config.model.interaction == "dot"
+
+    monkeypatch.setitem(migrations.FORMAT_1_SETTINGS, "replay", False)
+    old = shutil.copytree(HERE / "v1/run", tmp_path / "old")
+    again = dlrm.train(old / "config.yaml", train=kept / "store", out=tmp_path / "again")
+    assert RunFolder(again.path).best().config().replay is False

@@ -4,7 +4,7 @@ import torch
 
 from dlrm.batch import Batch, InputShape, TableShape
 from dlrm.config import load_config
-from dlrm.model import DLRM, DTYPES
+from dlrm.model import DTYPES, Model
 from dlrm.parallel.graphs import replayed
 from dlrm.parallel.replica import Replica
 from dlrm.training.step import Step
@@ -42,10 +42,10 @@ def train(world, samples, ragged, eagerly=False, precision="fp32", settings=(), 
 
     The learning rate changes at each step, and each epoch ends in a short batch and an evaluation.
     """
-    model = DLRM.unallocated(SHAPE, load_config(overrides=SETTINGS | dict(settings)))
+    model = Model(SHAPE, load_config(overrides=SETTINGS | dict(settings)))
     model.compute_dtype = DTYPES[precision]
     replica = Replica(model, world)
-    replica.initialize()
+    replica.initialize_tables()
     step = Step(replica)
     take_step, score = (f if eagerly else wrap(f, world) for f in (step._train, step.replica.score))
     seen = []
@@ -54,10 +54,10 @@ def train(world, samples, ragged, eagerly=False, precision="fp32", settings=(), 
         batch = random_batch(size, number, ragged).map(lambda tensor: tensor.to(world.device))
         step.set_number(number)
         take_step(batch)
-        seen.append(replica.loss.to("cpu", copy=True)[None])
+        seen.append(replica.flat.loss.to("cpu", copy=True)[None])
         if number % 2:
             batch = random_batch(samples, -number, ragged).map(lambda t: t.to(world.device))
-            seen += world.gather(score(batch).to("cpu", copy=True))
+            seen += world.all_gather(score(batch).to("cpu", copy=True))
     assert step.applied == 8
-    weights = replica.dense, model.tables.weight.flatten().float()
+    weights = replica.flat.weights, model.tables.weight.flatten().float()
     return torch.cat([*seen, *(tensor.cpu() for tensor in weights)])

@@ -9,9 +9,9 @@ import torch
 import torch.distributed as dist
 
 from dlrm.kernels import kernels_for, reference
-from dlrm.parallel.feed import feed
 from dlrm.parallel.graphs import replayed
 from dlrm.parallel.launch import launch
+from dlrm.parallel.prefetch import prefetch
 from dlrm.parallel.worker import connect
 from tests.gpu.runs import random_batch, train
 
@@ -64,7 +64,7 @@ def test_nccl_alone_changes_nothing(gpu, ragged, monkeypatch):
 
 def train_on_one_card(world, job):
     world.device = torch.device(job["device"])
-    return world.gather(train(world, SAMPLES, job["ragged"]).tolist())
+    return world.all_gather(train(world, SAMPLES, job["ragged"]).tolist())
 
 
 @either_layout
@@ -97,7 +97,7 @@ def test_fed_batches_stay_whole_while_a_slow_step_reads_them(gpu):
     whole = random_batch(40 * 500, 0, ragged=True)
     parts = [whole[start : start + 500] for start in range(0, len(whole), 500)]
     copies = []
-    for batch in feed(parts, gpu.device):
+    for batch in prefetch(parts, gpu.device):
         torch.cuda._sleep(5_000_000)
         copies.append(batch.map(torch.clone))
     assert torch.equal(torch.cat([copy.ids for copy in copies]).cpu(), whole.ids)

@@ -22,7 +22,12 @@ def onnx_inputs(predictor, rows):
     "settings",
     [
         {"model.interaction": "dot", "model.itself": True, "data.negative_rate": 0.5},
-        {"model.interaction": "cat", "tables.dtype": "bf16", "data.ignore": ["price"]},
+        {
+            "model.interaction": "cat",
+            "tables.dtype": "bf16",
+            "data.ignore": ["price"],
+            "model.bottom": [],
+        },
         {"model.interaction": "cross", "tables.pooling": "mean", "model.dropout": 0.2},
         {"data.ignore": ["user", "item", "tags"], "data.numeric_buckets": 0},
     ],

@@ -1,5 +1,8 @@
 import multiprocessing
+import pickle
 import shutil
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -83,7 +86,7 @@ def test_changes_to_the_model_reach_scores_that_were_being_replayed(trained):
         np.testing.assert_array_equal(predictor.predict(rows), before)
     network.load_state_dict({key: 0 * v for key, v in network.state_dict().items()}, assign=True)
     assert all((predictor.predict(rows) == 0.5).all() for _ in range(5))
-    network.top.register_forward_hook(lambda *_: calls.append(None))
+    network.network.top.register_forward_hook(lambda *_: calls.append(None))
     assert len([predictor.predict(rows) for _ in range(5)]) == len(calls)
     network.bfloat16()
     with pytest.raises(TypeError, match="fp32 only"):
@@ -101,3 +104,18 @@ _FORKED = []
 
 def score_forked(log):
     return _FORKED[0].predict(log)
+
+
+@pytest.mark.parametrize("quantize", [None, "int8"])
+def test_a_pickled_model_scores_alike_in_another_process(trained, log, quantize):
+    model = dlrm.load(trained, quantize=quantize)
+    expected = [model.predict(log, batch_size=50) for _ in range(2)][-1]
+    model.encoder = None
+    program = (
+        "import pickle, sys, dlrm; model = pickle.load(sys.stdin.buffer); "
+        "model.encoder = dlrm.load(sys.argv[2]).encoder; print(*model.predict(sys.argv[1]))"
+    )
+    printed = subprocess.check_output(
+        [sys.executable, "-c", program, log, trained], input=pickle.dumps(model)
+    )
+    np.testing.assert_allclose(list(map(float, printed.split())), expected, atol=1e-6)

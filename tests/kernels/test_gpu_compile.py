@@ -17,7 +17,7 @@ import torch
 from dlrm.batch import Batch
 from dlrm.config import load_config
 from dlrm.memory.sizes import stated_shape
-from dlrm.model import DLRM
+from dlrm.model import Model
 from dlrm.parallel.replica import Replica
 from dlrm.parallel.world import World
 from dlrm.training.step import Step
@@ -49,7 +49,7 @@ ONES = {
 
 def run_step(workload, overrides, dtype=torch.bfloat16, samples=65_536):
     config = load_config(ROOT / f"configs/bench/{workload}.yaml", overrides | {"kernels": "triton"})
-    inputs, model = config.inputs, DLRM.unallocated(stated_shape(config), config)
+    inputs, model = config.inputs, Model(stated_shape(config), config)
     model.compute_dtype = dtype
     step = Step(Replica(model, World(META)))
     with META:

@@ -5,7 +5,7 @@ from dlrm.batch import Batch, InputShape, TableShape
 from dlrm.config import load_config
 from dlrm.errors import DlrmError
 from dlrm.kernels.cpu.recording import CpuRecorder
-from dlrm.model import DLRM
+from dlrm.model import DLRM, Model
 from dlrm.parallel.graphs import WARM_UP_CALLS, Replayer
 from dlrm.parallel.replica import Replica
 from dlrm.parallel.world import World
@@ -37,10 +37,10 @@ def replayer(function):
 
 
 def new_step(variant):
-    model = DLRM.unallocated(SHAPE, load_config(overrides=variant))
+    model = Model(SHAPE, load_config(overrides=variant))
     step = Step(Replica(model, World(torch.device("cpu"))))
     torch.manual_seed(0)
-    for weights in step.replica.dense, model.tables.weight:
+    for weights in step.replica.flat.weights, model.tables.weight:
         weights.normal_(std=0.1)
     return step
 
@@ -49,15 +49,15 @@ def new_step(variant):
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_replayed_training_gives_the_bits_of_eager_training(variant, ragged):
     torch.manual_seed(0)
-    eager, recorded = new_step(variant), new_step(variant)
+    eager, recorded = new_step(variant | {"replay": False}), new_step(variant)
     replay = replayer(recorded._train)
     for number in range(WARM_UP_CALLS + 4):
         batch = draw(ragged)
-        eager(batch, number, eagerly=True)
+        eager(batch, number)
         recorded.set_number(number)
         replay(batch)
     assert replay.captures
-    assert torch.equal(recorded.replica.dense, eager.replica.dense)
+    assert torch.equal(recorded.replica.flat.weights, eager.replica.flat.weights)
     assert torch.equal(recorded.model.tables.weight, eager.model.tables.weight)
     assert recorded.loss_sum == eager.loss_sum
 

@@ -92,3 +92,9 @@ def test_a_control_group_above_the_process_limits_its_memory(
     write(f"sys/fs/cgroup/{folder}/{limit}", "8000")
     write(f"sys/fs/cgroup/{folder}/memory.stat", stat)
     assert host_memory(tmp_path) == (7000, 8000)
+
+
+def test_a_network_beyond_this_host_is_refused_before_allocating():
+    config = load_config(overrides={"model.top": [2**20, 2**20]})
+    with pytest.raises(DlrmError, match="the network's weights need over"):
+        choose_placement(InputShape(1, ()), config, 8, World(torch.device("cpu")))

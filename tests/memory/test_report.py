@@ -10,7 +10,7 @@ from dlrm.errors import DlrmError
 from dlrm.inference.scorer import quantize
 from dlrm.memory import MemoryReport, report
 from dlrm.memory.sizes import stated_shape
-from dlrm.model import DLRM
+from dlrm.model import DLRM, Model
 from dlrm.parallel.replica import Replica
 from dlrm.parallel.world import World
 from dlrm.training.step import Step
@@ -49,7 +49,7 @@ def test_fixed_bytes_are_those_that_a_device_really_allocates(variant, sharded):
     placement = "sharded" if sharded else "replicated"
     config = configured(variant | {"tables.placement": placement, "tables.shard_above_rows": 7})
     world = World(torch.device("cpu"), rank=2, size=3)
-    replica = Replica(DLRM.unallocated(SHAPE, config), world, sharded)
+    replica = Replica(Model(SHAPE, config), world, sharded)
     optimizer = Step(replica).optimizer
     found = report(SHAPE, config, devices=3)
     layers = {layer.name: layer.training for layer in found.layers}
@@ -59,9 +59,9 @@ def test_fixed_bytes_are_those_that_a_device_really_allocates(variant, sharded):
             assert layers[name].parameters == layers[name].gradients == sum(p.nbytes for p in own)
     tables = [layers[f"cpu_2/tables/{table.name}"] for table in SHAPE.tables]
     assert sum(table.parameters for table in tables) == replica.model.tables.weight.nbytes
-    state = 0 if optimizer.table_state is None else optimizer.table_state.nbytes
+    state = sum(part.nbytes for part in optimizer.table_state.values())
     assert sum(table.optimizer_state for table in tables) == state
-    assert bool(layers["cpu_2/top/fc1"].optimizer_state) == (optimizer.dense_state is not None)
+    assert bool(layers["cpu_2/top/fc1"].optimizer_state) == bool(optimizer.dense_state)
 
 
 @pytest.mark.parametrize("variant", VARIANTS[:3])

@@ -8,6 +8,7 @@ from torch.nn import functional
 from dlrm import DLRM
 from dlrm.batch import InputShape, TableShape
 from dlrm.config import load_config
+from dlrm.model import Model
 
 SHAPE = InputShape(3, (TableShape("a", 5), TableShape("b", 4000)))
 
@@ -32,10 +33,12 @@ def test_cross_with_mean_pooling_has_the_values_and_gradients_of_its_formula():
     }
 
     def layer(name, x):
-        return functional.linear(x, values[f"{name}.weight"], values.get(f"{name}.bias"))
+        return functional.linear(
+            x, values[f"network.{name}.weight"], values.get(f"network.{name}.bias")
+        )
 
     def mlp(name, x):
-        *hidden, last = dict(getattr(model, name).named_children())
+        *hidden, last = dict(getattr(model.network, name).named_children())
         for child in hidden:
             x = layer(f"{name}.{child}", x).relu()
         return layer(f"{name}.{last}", x)
@@ -75,7 +78,8 @@ def test_parameters_start_as_documented(init, table_std, weight_std, bias_std):
 
 
 def test_by_default_biases_start_at_zero_and_the_logits_at_the_click_rate():
-    biases = {name: block for name, _, block in build().initial_values(0.03) if "bias" in name}
+    state = Model(SHAPE, load_config(), click_rate=0.03).network_state()
+    biases = {name: value for name, value in state.items() if "bias" in name}
     assert biases.pop("top/fc3/bias").sigmoid().item() == pytest.approx(0.03)
     assert len(biases) == 4 and not any(bias.any() for bias in biases.values())
 
@@ -91,3 +95,11 @@ def test_inputs_that_do_not_fit_never_reach_a_kernel():
         build()(torch.rand(1, 3), torch.tensor([[5, 0]]))
     with pytest.raises(ValueError, match="3 dense values and 2 bags"):
         build()(torch.rand(2, 3), torch.tensor([[0, 0]]))
+
+
+def test_parameters_grow_in_step_with_the_columns():
+    def parameters(columns):
+        shape = InputShape(columns, tuple(TableShape(f"t{n}", 64) for n in range(columns)))
+        return sum(value.numel() for value in Model(shape, load_config()).parameters())
+
+    assert parameters(2000) < 2.01 * parameters(1000) < 10_000_000

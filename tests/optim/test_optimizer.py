@@ -11,7 +11,7 @@ def test_tables_have_their_own_rate_and_decay_only_where_touched():
         name="sgd", lr=0.2, table_lr=1, weight_decay=1, table_weight_decay=0.5, warmup_steps=2
     )
     dense, tables, kernels = torch.ones(1), torch.ones(3, 1), kernels_for("auto", "cpu")
-    optimizer = Optimizer(config, dense, tables, kernels)
+    optimizer = Optimizer(config, dense, [1], tables, kernels)
     optimizer.schedule(0)
     rows = RowGradient(kernels.group(torch.tensor([1, 1]), None, 3), torch.ones(2, 1))
     optimizer.update(torch.tensor([3.0]), [rows], torch.tensor(True), torch.tensor(0))
@@ -22,7 +22,7 @@ def test_tables_have_their_own_rate_and_decay_only_where_touched():
 def test_the_prior_damps_a_rows_first_update_and_the_average_trails_the_dense_weights():
     config = OptimizerConfig(name="adagrad", lr=1, table_prior=64)
     dense, tables, kernels = torch.zeros(1), torch.zeros(1, 1), kernels_for("auto", "cpu")
-    optimizer = Optimizer(config, dense, tables, kernels)
+    optimizer = Optimizer(config, dense, [1], tables, kernels)
     optimizer.initialize(batch_size=2)
     optimizer.schedule(15)
     rows = RowGradient(kernels.group(torch.tensor([0]), None, 1), torch.full((1, 1), 3.0))

@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from dlrm.config import load_config
-from dlrm.model import DLRM
+from dlrm.model import Model
 from dlrm.parallel.graphs import MOST_SHAPES, WARM_UP_CALLS, Replayer, id_capacity, replayed
 from dlrm.parallel.launch import launch
 from dlrm.parallel.replica import Replica
@@ -45,7 +45,7 @@ class Tape(TorchDispatchMode):
     While recording, nothing is written in place and new floats are NaN.
     """
 
-    aside = contextlib.nullcontext
+    on_capture_stream = contextlib.nullcontext
 
     @contextlib.contextmanager
     def capturing(self):
@@ -120,7 +120,9 @@ def test_a_failed_capture_leaves_collectives_eager():
     with pytest.raises(ZeroDivisionError):
         for _ in range(WARM_UP_CALLS + 1):
             replayer(random_batch(1, 0, ragged=False))
-    assert world.outside_graph(lambda: "ran") == "ran"
+    ran = []
+    world.outside_graph(lambda: ran.append(True))
+    assert ran
 
 
 def test_shapes_past_the_limit_run_eagerly_and_it_is_said_once(caplog):
@@ -155,7 +157,7 @@ def test_replayed_training_equals_eager_training(ragged):
 
 
 def train_taped(world, ragged):
-    return world.gather(train(world, 9, ragged, wrap=taped).tolist())
+    return world.all_gather(train(world, 9, ragged, wrap=taped).tolist())
 
 
 @interpreted
@@ -177,12 +179,11 @@ class DeviceOnly(TorchDispatchMode):
 
 def step_without_values(world, ragged, settings):
     """Meta tensors have no values, so a read-back or a shape that depends on data raises."""
-    model = DLRM.unallocated(SHAPE, load_config(overrides=SETTINGS | settings))
+    model = Model(SHAPE, load_config(overrides=SETTINGS | settings))
     model.compute_dtype = torch.bfloat16
     step, launches, collectives = Step(Replica(model, world)), [], []
     batch = random_batch(100, 0, ragged).map(lambda tensor: tensor.to(META))
-    world.outside_graph = collectives.append
-    with diverted_launches(launches.append), DeviceOnly():
+    with world.capturing(collectives.append), diverted_launches(launches.append), DeviceOnly():
         step(batch, 0)
         step.replica.score(batch)
         with torch.no_grad():

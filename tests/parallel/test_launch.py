@@ -9,18 +9,18 @@ from dlrm.parallel.launch import launch
 def fail_on_rank_one(world, _):
     if world.rank == 1:
         raise ZeroDivisionError("the cause")
-    world.highest()
+    world.all_reduce_max()
 
 
 def outlast_the_stall_limit(world, seconds):
-    with world.taking_long():
+    with world.heartbeat():
         time.sleep(seconds * world.is_leader)
-    return world.gather(world.rank)
+    return world.all_gather(world.rank)
 
 
 def hang_on_rank_one(world, _):
     time.sleep(600 * world.rank)
-    world.highest()
+    world.all_reduce_max()
 
 
 def test_only_the_failing_ranks_error_is_shown():

@@ -3,7 +3,7 @@ import torch
 
 from dlrm.batch import Batch, InputShape, TableShape
 from dlrm.config import load_config
-from dlrm.model import DLRM
+from dlrm.model import Model
 from dlrm.parallel.launch import launch
 from dlrm.parallel.replica import Replica
 from dlrm.parallel.world import World
@@ -14,8 +14,8 @@ def trained(world, scale=1, sharded=False, settings=()):
     """A replica after some weighted steps, some with fewer samples than there are devices."""
     shape = InputShape(4, (TableShape("small", 3 * scale), TableShape("large", 500 * scale)))
     config = load_config(None, {"tables.shard_above_rows": 400} | dict(settings))
-    replica = Replica(DLRM.unallocated(shape, config), world, sharded)
-    replica.initialize()
+    replica = Replica(Model(shape, config), world, sharded)
+    replica.initialize_tables()
     step, random = Step(replica), torch.Generator().manual_seed(0)
     for number, size in enumerate([50, 2, 1, 31] * 3):
         dense, labels, weights = (torch.rand(size, *s, generator=random) for s in ([4], [], []))
@@ -39,7 +39,7 @@ def observe(world, _):
             "sent": sent,
             "identical": all(torch.equal(first, c) for first, *rest in copies for c in rest),
             "rows_held": len(replica.model.tables.weight),
-            "layers": world.gather(list(replica.layers)),
+            "layers": world.all_gather(list(replica.layers)),
             "fetched": {name: value.tolist() for name, value in sgd.fetch("tables/large").items()},
         }
     return seen
@@ -75,17 +75,3 @@ def test_layers_carry_their_devices_scope_and_none_on_a_lone_device(three):
     assert {"tables", "bottom/fc1", "interaction", "top/fc2"} <= set(alone)
     scoped = [[f"cpu_{rank}/{name}" for name in alone] for rank in range(3)]
     assert three["replicated"]["layers"] == scoped
-
-
-def test_an_added_torch_layer_starts_by_its_own_rule_and_trains():
-    model = DLRM.unallocated(InputShape(2, ()), load_config())
-    model.top.add_module("extra", torch.nn.Linear(1, 1, device="meta"))
-    replica = Replica(model, World(torch.device("cpu")))
-    step, batch = (
-        Step(replica),
-        Batch(torch.rand(4, 2), torch.zeros(4, 0).int(), None, torch.ones(4)),
-    )
-    replica.initialize()
-    start = model.top.extra.bias.item()
-    step(batch, 0)
-    assert 0 != start < model.top.extra.bias.item()

@@ -1,5 +1,6 @@
 import json
 import re
+from contextlib import contextmanager
 
 import pyarrow as pa
 import pytest
@@ -66,7 +67,7 @@ def test_a_checkpoint_is_also_taken_on_a_timer(log, tmp_path):
 @pytest.mark.parametrize("interaction", ["dot", "cat", "cross"])
 def test_any_schema_trains_and_scores(tmp_path, columns, interaction):
     rows = clicks().select([*columns, "click"])
-    settings = {"model.interaction": interaction, "data.numeric_buckets": 0}
+    settings = {"model.interaction": interaction, "data.numeric_buckets": 0, "model.bottom": []}
     scores = dlrm.load(train(rows, tmp_path, settings, max_steps=5)).predict(rows)
     assert len(scores) == len(rows) and 0 < scores.min() < scores.max() < 1
 
@@ -100,3 +101,64 @@ def test_missing_gpus_are_an_error(log, tmp_path):
     devices = torch.cuda.device_count() + 1
     with pytest.raises(DlrmError, match=rf"{devices} GPU\(s\) asked for"):
         train(log, tmp_path, device="cuda", devices=devices)
+
+
+@pytest.mark.parametrize("devices", [1, 2])
+def test_a_callback_sees_each_validation_and_can_stop_the_run(log, tmp_path, devices):
+    seen = {}
+
+    def stop_at_the_second(step, metrics):
+        seen[step] = metrics["log_loss"]
+        return len(seen) == 2
+
+    run = train(log, tmp_path, epochs=9, devices=devices, on_validation=stop_at_the_second)
+    assert seen == {line["step"]: line["log_loss"] for line in logged(run, "valid")}
+    assert run.steps == int(checkpoints(run)[-1].name[5:]) == 34
+    with pytest.raises(ZeroDivisionError):
+        train(log, tmp_path, epochs=9, devices=devices, on_validation=lambda *_: 1 / 0)
+    assert train(log, tmp_path, epochs=4).steps == 68
+
+
+@contextmanager
+def float64_default():
+    torch.set_default_dtype(torch.float64)
+    try:
+        yield
+        assert torch.get_default_dtype() == torch.float64
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode, float64_default])
+def test_the_callers_torch_modes_change_nothing(log, trained, tmp_path, mode):
+    random_state = torch.get_rng_state()
+    with mode():
+        run = train(log, tmp_path, epochs=6)
+        scores = dlrm.load(run).predict(log), dlrm.load(run).predict(clicks().to_pylist())
+    assert_same_state(run, trained)
+    assert torch.equal(torch.get_rng_state(), random_state)
+    for each in scores:
+        torch.testing.assert_close(each, dlrm.load(trained).predict(log))
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "others"),
+    [
+        ("tables.shard_above_rows", 5, {"tables.placement": "replicated"}),
+        ("inputs.ids_per_bag", 3, {}),
+        ("model.bottom", [8], {"data.ignore": ["price"]}),
+        ("model.dropout", 0.1, {"model.bottom": [], "model.top": []}),
+        ("model.options", {"hidden": 3}, {}),
+    ],
+)
+def test_a_key_that_would_do_nothing_is_refused_unless_a_run_saved_it(
+    log, tmp_path, monkeypatch, key, value, others
+):
+    settings = others | {key: value}
+    with pytest.raises(DlrmError, match=f"{key} has no effect"):
+        train(log, tmp_path / "refused", settings)
+    with monkeypatch.context() as as_released:
+        as_released.setattr("dlrm.training.setup.refuse_unused_keys", lambda *_, **__: None)
+        train(log, tmp_path / "old", settings, max_steps=1)
+    assert train(log, tmp_path / "old", settings, max_steps=2).steps == 2
+    assert dlrm.train(tmp_path / "old/config.yaml", out=tmp_path / "again").steps == 2

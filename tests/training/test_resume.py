@@ -4,10 +4,12 @@ import shutil
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 import dlrm
 from dlrm import DlrmError
 from dlrm.checkpoint import RunFolder
+from dlrm.inference.export import export_run
 from tests.runs import (
     assert_same_state,
     checkpoints,
@@ -15,6 +17,7 @@ from tests.runs import (
     contents,
     last_state,
     logged,
+    run_here,
     train,
     write_clicks,
 )
@@ -33,8 +36,13 @@ EVERYTHING = {
 
 @pytest.mark.parametrize(
     "settings",
-    [{}, EVERYTHING, {"optimizer.name": "sgd", "tables.dtype": "bf16"}],
-    ids=["defaults", "everything", "bf16"],
+    [
+        {},
+        EVERYTHING,
+        {"optimizer.name": "sgd", "tables.dtype": "bf16"},
+        {"optimizer.name": "adamw"},
+    ],
+    ids=["defaults", "everything", "bf16", "adamw"],
 )
 def test_a_run_continued_mid_epoch_and_in_later_epochs_equals_an_unbroken_one(
     log, tmp_path, settings
@@ -190,9 +198,9 @@ def test_a_new_day_keeps_known_ids_rows_and_state_and_adds_rows_for_new_ones(tra
     assert after.encoder().scales == before.encoder().scales
     assert after.config().model == before.config().model
 
-    for part, scale in ("weights", 1), ("optimizer", (32 / 16) ** 2):
-        old = before.tensors(part).map("tables/user", (32, 6))
-        new = last_state(run)[f"{part}/tables/user"]
+    for part, name, scale in ("weights", "tables/user", 1), ("optimizer", "sum/tables/user", 4):
+        old = load_file(before.path / f"{part}.safetensors")[name]
+        new = last_state(run)[f"{part}/{name}"]
         assert torch.equal(new[2:32], old[2:] * scale) and old[2:].all()
         assert new[32:].all()
     assert dlrm.train(**job, max_steps=8).steps == 8
@@ -203,8 +211,38 @@ def test_a_new_day_may_down_sample_differently_and_stay_calibrated(log, trained,
     run = dlrm.train(train=log, out=tmp_path, init_from=trained, max_steps=1, set=barely)
     before, after = (dlrm.load(each).evaluate(log)["calibration"] for each in (trained, run))
     assert after == pytest.approx(before, abs=0.05)
+    dlrm.train(run.path / "config.yaml", max_steps=2)
+    resumed = dlrm.load(checkpoints(run)[-1]).evaluate(log)["calibration"]
+    assert resumed == pytest.approx(after, abs=1e-3)
 
 
 def test_a_new_day_cannot_change_the_models_shape(log, trained, tmp_path):
     with pytest.raises(DlrmError, match=r"model\.dim \(6 against 8\)"):
         train(log, tmp_path, {"model.dim": 8}, init_from=trained)
+
+
+def test_a_flipped_bit_in_a_large_table_is_found_wherever_it_would_be_used(log, tmp_path):
+    settings = {"data.overrides": {"user": {"hash_rows": 6_000_000}}, "optimizer.name": "sgd"}
+    run = train(log, tmp_path / "run", settings, max_steps=1)
+    with (checkpoints(run)[0] / "weights.safetensors").open("r+b") as file:
+        file.seek(2**27 + 2**20)
+        byte = file.read(1)[0]
+        file.seek(-1, os.SEEK_CUR)
+        file.write(bytes([byte ^ 1]))
+    for attempt in (
+        lambda: dlrm.load(run),
+        lambda: export_run(run.path, tmp_path / "export"),
+        lambda: dlrm.train(train=log, init_from=run, out=tmp_path / "next"),
+    ):
+        with pytest.raises(DlrmError, match="fails its checksum"):
+            attempt()
+    assert "fails its checksum" in run_here("evaluate", run.path, log)
+    assert len(dlrm.load(run, verify=False).predict(log)) == 600
+
+
+@pytest.mark.parametrize(("old", "new"), [(b"[12, 16]", b"[16, 12]"), (b"F32", b"I32")])
+def test_shapes_and_dtypes_are_held_against_the_model(trained, tmp_path, old, new):
+    path = shutil.copytree(checkpoints(trained)[-1], tmp_path / "copy") / "weights.safetensors"
+    path.write_bytes(path.read_bytes().replace(old, new, 1))
+    with pytest.raises(DlrmError, match="does not fit the model"):
+        dlrm.load(path.parent, verify=False)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from dlrm.batch import Batch
 from dlrm.bench.plan import Mode
-from dlrm.bench.system import System, Work
+from dlrm.bench.system import System, UnsupportedError, Work
 from dlrm.model import Linear
 from dlrm.parallel.graphs import replayed
 from dlrm.parallel.replica import Replica
@@ -23,13 +23,15 @@ class Floor(System):
     name = "floor"
 
     def __init__(self, replica: Replica, dtypes: dict[Mode, torch.dtype]) -> None:
+        if replica.model.config.model.network:
+            raise UnsupportedError("it knows only the built-in network's products")
         self.world, self.dtypes = replica.world, dtypes
         layers = [layer for layer in replica.model.modules() if isinstance(layer, Linear)]
         self.sizes = [(layer.inputs, layer.outputs) for layer in layers]
         self._runner = functools.lru_cache(maxsize=1)(self._build_runner)
 
     def work(self, mode: Mode, batch: Batch, variant: str | None = None) -> Work:
-        share = self.world.share(len(batch))
+        share = self.world.local_slice(len(batch))
         nothing = Batch(batch.dense[:0], batch.ids[:0])
         return Work(nothing, self._runner(mode, share.stop - share.start))
 

@@ -1,10 +1,29 @@
 """The model after the lookup, in stock PyTorch. Every peer with tables shares it."""
 
+import copy
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from dlrm.model import DLRM, Linear
+from dlrm.model import DLRMNetwork, Features, Linear, Model
+from dlrm.model.fused import FusedModule
+
+
+class OwnNetwork(nn.Module):
+    """A copy of a user's network, called like `Network`. Any fused block in it runs plain torch."""
+
+    def __init__(self, model: Model) -> None:
+        super().__init__()
+        self.network = copy.deepcopy(model.network)
+        for parameter in self.parameters():
+            parameter.data = parameter.detach().clone()  # Ours are views of one vector.
+        for module in self.modules():
+            if isinstance(module, FusedModule):
+                module.kernels = "reference"
+
+    def forward(self, dense: Tensor, bags: Tensor) -> Tensor:
+        return self.network(Features(dense, bags)).squeeze(1).float()
 
 
 class Network(nn.Module):
@@ -13,14 +32,16 @@ class Network(nn.Module):
     It has the layers of `model` under the same names, so that it can take the same weights.
     """
 
-    def __init__(self, model: DLRM, device: torch.device) -> None:
+    def __init__(self, model: Model, device: torch.device) -> None:
         super().__init__()
-        self.settings = model.config.model
+        ours, self.settings = model.network, model.config.model
+        assert isinstance(ours, DLRMNetwork)
+        self.is_dot = self.settings.interaction_for(len(model.shape.tables)) == "dot"
         self.bottom, self.interaction, self.top = map(
-            _stock_layers, (model.bottom, model.interaction, model.top)
+            _stock_layers, (ours.bottom, ours.interaction, ours.top)
         )
-        if model.first_order is not None:
-            self.first_order = nn.Linear(model.first_order.inputs, 1, bias=False)
+        if ours.first_order is not None:
+            self.first_order = nn.Linear(ours.first_order.inputs, 1, bias=False)
         vectors = len(model.shape.tables) + 1
         left, right = torch.tril_indices(vectors, vectors, self.settings.itself - 1)
         self.pairs = (left * vectors + right).to(device)  # As a buffer, DDP would broadcast it.
@@ -31,7 +52,7 @@ class Network(nn.Module):
             dense = functional.pad(dense, (0, 1), value=1)
         bottom = self._mlp(self.bottom, dense).relu_()
         vectors = torch.cat([bottom[:, None], bags.to(bottom.dtype)], 1)
-        if self.settings.interaction == "dot":
+        if self.is_dot:
             products = torch.bmm(vectors, vectors.mT).flatten(1)
             x = torch.cat([bottom, products.gather(1, self.pairs.expand(len(bottom), -1))], 1)
         else:
@@ -43,11 +64,6 @@ class Network(nn.Module):
         if self.settings.first_order:
             logits = logits + self.first_order(bags.flatten(1))
         return logits.squeeze(1).float()
-
-    def summed_loss(self, logits: Tensor, labels: Tensor) -> Tensor:
-        if self.settings.loss == "mse":
-            return functional.mse_loss(logits.sigmoid(), labels, reduction="sum")
-        return functional.binary_cross_entropy_with_logits(logits, labels, reduction="sum")
 
     def _mlp(self, layers: nn.ModuleDict, x: Tensor) -> Tensor:
         *hidden, last = layers.values()

@@ -36,7 +36,7 @@ class PyTorch(Trainer):
             for weight in self.split(matrix)
         ]
         self.weights = [table.weight for table in tables]
-        optimizer = model.config.optimizer.name
+        optimizer = model.config.optimizer.table_rule
         self.states = [
             weight.new_zeros(len(weight), weight.shape[1] if optimizer == "adagrad" else 1)
             for weight in self.weights
@@ -57,7 +57,10 @@ class PyTorch(Trainer):
                 [self.network] if self.gathers_sparse_grads else [self.network, *tables]
             )
             self.parallel = DistributedDataParallel(
-                wrapped, init_sync=False, gradient_as_bucket_view=True
+                wrapped,
+                init_sync=False,
+                gradient_as_bucket_view=True,
+                find_unused_parameters=model.config.model.network is not None,
             )
 
     def variants(self, mode: Mode) -> tuple[str | None, ...]:

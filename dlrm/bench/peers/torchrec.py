@@ -17,7 +17,6 @@ from torchrec.distributed.types import ShardingPlan
 
 from dlrm.batch import Batch
 from dlrm.bench.ours import own_share
-from dlrm.bench.peers.network import Network
 from dlrm.bench.peers.trainer import Trainer, to_table_major
 from dlrm.bench.plan import Mode
 from dlrm.bench.system import UnsupportedError, Work
@@ -36,7 +35,9 @@ _OPTIMIZERS = {
 
 
 class _Model(nn.Module):
-    def __init__(self, tables: nn.Module, network: Network, keys: list[str], dim: int) -> None:
+    def __init__(
+        self, tables: nn.Module, network: torch.nn.Module, keys: list[str], dim: int
+    ) -> None:
         super().__init__()
         self.tables, self.network, self.keys, self.dim = tables, network, keys, dim
         self._order: Tensor | None = None
@@ -79,7 +80,7 @@ class TorchRec(Trainer):
         tables = EmbeddingBagCollection(configs, device=torch.device("meta"))
         sharder = EmbeddingBagCollectionSharder(
             fused_params={
-                "optimizer": _OPTIMIZERS[config.optimizer.name],
+                "optimizer": _OPTIMIZERS[config.optimizer.table_rule],
                 "learning_rate": self.table_lr,
                 "eps": ADAGRAD_EPSILON,
             }

@@ -8,12 +8,17 @@ from torch import Tensor
 from torch.nn import functional
 
 from dlrm.batch import Batch
-from dlrm.bench.peers.network import Network
+from dlrm.bench.peers.network import Network, OwnNetwork
 from dlrm.bench.plan import Mode
 from dlrm.bench.system import System, UnsupportedError
 from dlrm.parallel.replica import Replica
 
 _COPY_BLOCK_ROWS = 2**16
+_OPTIMIZERS: dict[str, Callable[..., torch.optim.Optimizer]] = {
+    "sgd": torch.optim.SGD,
+    "adagrad": torch.optim.Adagrad,
+    "adamw": torch.optim.AdamW,
+}
 
 
 class Trainer(System):
@@ -24,15 +29,15 @@ class Trainer(System):
         if not model.shape.tables:
             raise UnsupportedError("the model has no tables")
         self.shape, self.config, self.world, self.dtypes = model.shape, model.config, world, dtypes
-        self.network = Network(model, world.device)
+        is_own = model.config.model.network is not None
+        self.network = OwnNetwork(model) if is_own else Network(model, world.device)
         settings, parameters = model.config.optimizer, self.network.parameters()
-        self.table_lr = settings.table_lr or settings.lr
-        self.optimizer: torch.optim.Optimizer
-        if settings.name == "sgd":
-            self.optimizer = torch.optim.SGD(parameters, settings.lr, fused=True)
-        else:
-            on_cpu = world.device.type == "cpu"
-            self.optimizer = torch.optim.Adagrad(parameters, settings.lr, fused=on_cpu or None)
+        lr, self.table_lr = settings.rates
+        # Torch's Adagrad is fused on CPUs only.
+        fused = settings.dense_rule != "adagrad" or world.device.type == "cpu"
+        self.optimizer = _OPTIMIZERS[settings.dense_rule](
+            parameters, lr, weight_decay=0, fused=fused or None
+        )
 
     @torch.no_grad()
     def copy_weights(self, replica: Replica, tables: dict[str, Tensor]) -> None:
@@ -40,8 +45,8 @@ class Trainer(System):
         values: dict[str, Tensor] = {f"tables/{name}": rows for name, rows in tables.items()}
         values |= {key.replace(".", "/"): value for key, value in self.network.named_parameters()}
         for name, value in replica.weights().items():
-            for start in range(0, value.shape[0], _COPY_BLOCK_ROWS):
-                block = value.read(start, min(start + _COPY_BLOCK_ROWS, value.shape[0]))
+            for start in range(0, len(value), _COPY_BLOCK_ROWS):
+                block = value.read(start, min(start + _COPY_BLOCK_ROWS, len(value)))
                 if name in values:
                     values[name][start : start + len(block)] = block
 
@@ -69,7 +74,7 @@ class Trainer(System):
         def train(batch: Batch) -> Tensor:
             assert batch.labels is not None
             # The devices' gradients are averaged, and their shares may be uneven.
-            loss = self.network.summed_loss(forward(batch), batch.labels)
+            loss = self._summed_loss(forward(batch), batch.labels)
             loss = loss * (self.world.size / samples)
             self.optimizer.zero_grad()
             loss.backward()
@@ -78,6 +83,11 @@ class Trainer(System):
             return loss.detach()
 
         return train if mode == "train" else predict
+
+    def _summed_loss(self, logits: Tensor, labels: Tensor) -> Tensor:
+        if self.config.model.loss == "mse":
+            return functional.mse_loss(logits.sigmoid(), labels, reduction="sum")
+        return functional.binary_cross_entropy_with_logits(logits, labels, reduction="sum")
 
 
 def to_table_major(batch: Batch, tables: int) -> tuple[Batch, list[int]]:

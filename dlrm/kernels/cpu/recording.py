@@ -23,13 +23,14 @@ _READS_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape
 class CpuRecorder:
     """What is recorded keeps all its memory, so that each address stays valid."""
 
-    def aside(self) -> contextlib.AbstractContextManager[None]:
+    def on_capture_stream(self) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()
 
     @contextlib.contextmanager
     def capturing(self) -> Iterator[None]:
         """Surrounds all the segments of one capture."""
-        with private_scratch(), _TorchRecorder():
+        # Random operations run once while recorded, which must not change what the replay draws.
+        with private_scratch(), torch.random.fork_rng([]), _TorchRecorder():
             yield
 
     def begin(self) -> None:
@@ -57,14 +58,19 @@ class _TorchRecorder(TorchDispatchMode):
         kwargs, recording = kwargs or {}, thread_state.recording
         if recording is None or torch.Tag.inplace_view in operation.tags:
             return operation(*args, **kwargs)
-        if _READS_VALUES.intersection(operation.tags):
-            raise DlrmError(f"a step with {operation} cannot be replayed: set kernels=reference")
+        schema = operation._schema
+        writes_and_allocates = schema.is_mutable and any(not r.alias_info for r in schema.returns)
+        if writes_and_allocates or _READS_VALUES.intersection(operation.tags):
+            raise DlrmError(f"a step with {operation} cannot be replayed: set replay=false")
         # Aliases, since autograd copies a gradient that anything else refers to.
         kept_args, kept_kwargs = tree_map_only(Tensor, Tensor.detach, (args, kwargs))
         call = functools.partial(operation, *kept_args, **kept_kwargs)
-        if operation._schema.is_mutable:
+        if schema.is_mutable:
             recording.append(call)
-            return kwargs.get("out", args[0]) if operation._schema.returns else None
+            return kwargs.get("out", args[0]) if schema.returns else None
+        if operation is torch.ops.aten.native_batch_norm.default and args[5]:
+            # In training it updates the running statistics, though its schema does not say so.
+            args = (*args[:3], None, None, *args[5:])
         # This changes nothing that exists, so it can run now to give its results their memory.
         results = operation(*args, **kwargs)
         if _memories(results) - _memories((args, kwargs)) and "empty" not in operation.__name__:

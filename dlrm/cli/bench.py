@@ -1,64 +1,16 @@
-"""`dlrm memory` and `dlrm bench`."""
+"""`dlrm bench`."""
 
 import importlib.util
-import os
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal, get_args
+from typing import Annotated, Any, get_args
 
-from typer import Argument, Option
+from typer import Option
 
 from dlrm.bench.plan import USUAL_PEERS, Mode, Peer, Plan
 from dlrm.cli import options
-from dlrm.config import Config
+from dlrm.cli.sizing import Source, sized_job
 from dlrm.errors import DlrmError
-
-if TYPE_CHECKING:
-    from dlrm.batch import InputShape
-
-Source = Annotated[
-    Path | None, Argument(metavar="[CONFIG]", help="A YAML config, or a run folder.")
-]
-
-
-def memory(
-    source: Source = None,
-    train: options.Train = None,
-    valid: options.Valid = None,
-    label: options.Label = None,
-    categorical: options.Categorical = None,
-    numeric: options.Numeric = None,
-    lists: options.Lists = None,
-    ignore: options.Ignore = None,
-    device: options.Device = None,
-    devices: options.Devices = None,
-    batch_size: options.BatchSize = None,
-    device_gb: Annotated[
-        float | None, Option(min=0.001, max=1e6, help="Each device's memory, if not this host's.")
-    ] = None,
-    quantize: options.Quantize = None,
-    form: Annotated[Literal["table", "json", "yaml"], Option("--format")] = "table",
-    assignments: options.Set = None,
-) -> None:
-    """Show the memory that each layer needs, and the largest batch that fits."""
-    from dlrm.memory import report
-
-    shape, config = _job(
-        source,
-        assignments,
-        train=train,
-        valid=valid,
-        label=label,
-        categorical=categorical,
-        numeric=numeric,
-        lists=lists,
-        ignore=ignore,
-        device=device,
-        devices=devices,
-        batch_size=batch_size,
-    )
-    capacity = None if device_gb is None else round(device_gb * 1e9)
-    found = report(shape, config, config.devices or 1, capacity_bytes=capacity, int8=bool(quantize))
-    print({"table": found.to_table, "json": found.to_json, "yaml": found.to_yaml}[form]().rstrip())
+from dlrm.parallel.torchrun import is_first_rank
 
 
 def bench(
@@ -89,6 +41,7 @@ def bench(
     quantize: options.Quantize = None,
     as_json: options.Json = False,
     plot: Annotated[Path | None, Option(metavar="PNG", help="Also draw the results.")] = None,
+    model: options.Model = None,
     assignments: options.Set = None,
 ) -> None:
     """Time training and scoring, for each batch size and device count."""
@@ -99,7 +52,9 @@ def bench(
         _check_plot(plot)
     if mode == "train" and (quantize or precision != "fp32"):
         raise DlrmError("--precision and --quantize are for scoring; see training.precision")
-    shape, config = _job(source, assignments, train=train, label=label, device=device)
+    shape, config, _ = sized_job(
+        source, model, assignments, train=train, label=label, device=device
+    )
     sizes = (config.training.batch_size,) if config.training.batch_size else Plan().batch_sizes
     plan = Plan(
         devices=_numbers("--devices", devices) or (config.devices,),
@@ -112,29 +67,13 @@ def bench(
         from_host=from_host,
         predict_precision=precision,
         int8=bool(quantize),
+        model=model,
     )
     rows = benchmark(shape, config, plan)
-    if os.environ.get("RANK", "0") == "0":
+    if is_first_rank():
         print(results.to_json(rows) if as_json else results.to_table(rows))
         if plot is not None:
             results.plot(rows, plot)
-
-
-def _job(
-    source: Path | None, assignments: list[str] | None, **flags: Any
-) -> tuple["InputShape", Config]:
-    from dlrm.memory.sizes import find_sizes
-
-    if source is None or not source.is_dir():
-        return find_sizes(options.build_config(source, assignments, **flags))
-    from dlrm.checkpoint.run_folder import RunFolder
-
-    checkpoint = RunFolder(source).best()
-    saved = checkpoint.config()
-    config = options.build_config(saved, assignments, **flags)
-    if (config.data, config.inputs) == (saved.data, saved.inputs):
-        return checkpoint.encoder().shape, config
-    return find_sizes(config)
 
 
 def _numbers(flag: str, text: str | None) -> tuple[int, ...]:

@@ -13,12 +13,12 @@ MOST_QUEUED = 3
 """How many batches' work the host may queue up. Each holds its memory until the GPU is done."""
 
 
-def feed(batches: Iterable[Batch], device: torch.device) -> Iterator[Batch]:
+def prefetch(batches: Iterable[Batch], device: torch.device) -> Iterator[Batch]:
     """The host's `batches` in order, each ready for use on the device's current stream."""
-    return _fed(batches, device) if device.type == "cuda" else iter(batches)
+    return _prefetched(batches, device) if device.type == "cuda" else iter(batches)
 
 
-def _fed(batches: Iterable[Batch], device: torch.device) -> Iterator[Batch]:
+def _prefetched(batches: Iterable[Batch], device: torch.device) -> Iterator[Batch]:
     sent = (_send(batch, device) for batch in batches)
     queued: deque[torch.cuda.Event] = deque()
     coming = next(sent, None)

@@ -1,10 +1,11 @@
 """The memory report, and its three written forms."""
 
-from collections.abc import Sequence
 from typing import Literal, Self
 
 import yaml
 from pydantic import BaseModel, ConfigDict
+
+from dlrm.text_table import format_table
 
 
 class _Record(BaseModel):
@@ -130,14 +131,3 @@ def format_bytes(size: int) -> str:
         if size >= 0.9995 * 1000**power:
             return f"{size / 1000**power:.3g} {unit}"
     return f"{size} B" if size else "-"
-
-
-def format_table(columns: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
-    """Plain text with the first column to the left. A heading may take two lines."""
-    headings = [column.rpartition("\n")[::2] for column in columns]
-    lines = [line for line in (*zip(*headings, strict=True), *rows) if any(line)]
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    return "\n".join(
-        "  ".join([first.ljust(widths[0]), *map(str.rjust, rest, widths[1:])]).rstrip()
-        for first, *rest in lines
-    )

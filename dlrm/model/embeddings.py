@@ -8,14 +8,15 @@ import torch
 from torch import Tensor, nn
 
 from dlrm.batch import TableShape
-from dlrm.config import KernelName
-from dlrm.kernels import RowGradient, kernels_for
+from dlrm.kernels import RowGradient
+from dlrm.model.fused import FusedModule
 
 
-class Tables(nn.Module):
+class Embeddings(FusedModule):
     """The sum of each bag's rows: ids and offsets, as in `Batch` -> [samples * tables, dim].
 
     All tables lie end to end in `weight`, so that one kernel serves them. Its gradient is sparse.
+    It starts on the meta device: whoever places the tables gives them their memory.
 
     | Parameter  | Shape       | `dlrm` start       | `fan_in` start |
     | each table | [rows, dim] | U(±sqrt(1 / rows)) | N(0, 1)        |
@@ -24,22 +25,20 @@ class Tables(nn.Module):
     starts: Tensor
     scales: Tensor | None
 
-    def __init__(
-        self, shapes: Sequence[TableShape], dim: int, dtype: torch.dtype, kernels: KernelName
-    ) -> None:
+    def __init__(self, shapes: Sequence[TableShape], dim: int, dtype: torch.dtype) -> None:
         super().__init__()
-        self.shapes, self.dim, self.kernels = tuple(shapes), dim, kernels
+        self.shapes, self.dim = tuple(shapes), dim
         starts = [0, *itertools.accumulate(table.rows for table in shapes)]
         self.spans = {
             table.name: slice(start, start + table.rows)
             for table, start in zip(shapes, starts, strict=False)
         }
-        self.weight = nn.Parameter(torch.empty(starts[-1], dim, dtype=dtype))
+        self.weight = nn.Parameter(torch.empty(starts[-1], dim, dtype=dtype, device="meta"))
         self.register_buffer("starts", torch.tensor(starts, device="cpu"), persistent=False)
         self.register_buffer("scales", None)
 
     def forward(self, ids: Tensor, offsets: Tensor | None, dtype: torch.dtype) -> Tensor:
-        kernels = kernels_for(self.kernels, ids.device.type)
+        kernels = self.kernel_set(ids)
         rows = kernels.locate(ids, offsets, self.starts)
         if torch.is_grad_enabled():
             return _Lookup.apply(self.weight, self.scales, rows, offsets, dtype, kernels)

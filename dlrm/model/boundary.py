@@ -1,0 +1,37 @@
+"""What a network is built from, and what it is called with.
+
+The trainer owns the tables. A network is any `torch.nn.Module` that comes after them, with
+`__init__(spec, **options)` and `forward(features)`, which returns logits [samples, spec.outputs].
+"""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from dlrm.model.dropout import DropoutSeed
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    dense: int
+    """How many dense values a sample has. It may be 0."""
+    tables: tuple[str, ...]
+    """The tables' names, in the order of `Features.pooled`. There may be none."""
+    dim: int
+    """The width of a table row."""
+    outputs: int = 1
+    """How many logits a sample gets."""
+    label_means: tuple[float, ...] = (0.5,)
+    """Each output's mean label in the training rows, for starting values. It is not saved."""
+    seed: int = 0
+    """The run's seed. Torch's own generator is already seeded with it."""
+
+
+@dataclass(frozen=True)
+class Features:
+    dense: Tensor
+    """float32 [samples, dense]."""
+    pooled: Tensor
+    """[samples, tables, dim], in the compute precision: the sum or mean of each bag's rows."""
+    dropout_seed: DropoutSeed | None = None
+    """In the trainer's steps, what gives an `MLP` the same masks on any number of devices."""

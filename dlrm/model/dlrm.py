@@ -1,0 +1,56 @@
+"""The built-in network: a bottom MLP, an interaction and a top MLP."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from dlrm.config import ModelConfig
+from dlrm.model.boundary import Features, ModelSpec
+from dlrm.model.init import initialize_linears
+from dlrm.model.interactions import Cat, Cross, Dot
+from dlrm.model.mlp import MLP, Linear
+
+
+class DLRMNetwork(nn.Module):
+    """Features -> logits [samples, outputs]. The options are keys of the config's `model`.
+
+    With `first_order`, a `Linear` from the flattened pooled rows adds its output to the top's.
+    """
+
+    replayable = True
+
+    def __init__(self, spec: ModelSpec, **options: Any) -> None:
+        super().__init__()
+        config, tables, dim = ModelConfig(**options), len(spec.tables), spec.dim
+        # With no dense values the bottom is one learned vector, so `dot` still sees a lone table.
+        bottom = [spec.dense, *config.bottom] if spec.dense else [1]
+        self.bottom = MLP([*bottom, dim], config.dropout)
+        self.interaction: Dot | Cat
+        match config.interaction_for(tables):
+            case "dot":
+                self.interaction = Dot(tables, dim, config.itself)
+            case "cat":
+                self.interaction = Cat(tables, dim)
+            case "cross":
+                self.interaction = Cross(tables, dim, config.cross_layers, config.cross_rank)
+        top = [self.interaction.outputs, *config.top, spec.outputs]
+        self.top = MLP(top, config.dropout, logits=True)
+        self.first_order = None
+        if config.first_order and tables:
+            self.first_order = Linear(tables * dim, spec.outputs, bias=False, fp32=True)
+
+        initialize_linears(self, config.init, spec.seed)
+        if config.init == "base_rate":
+            logit_bias = self.top.get_parameter(f"fc{len(top) - 1}.bias")
+            logit_bias.detach().copy_(torch.tensor(spec.label_means).logit(eps=1e-6))
+
+    def forward(self, features: Features) -> Tensor:
+        dense, pooled, seed = features.dense, features.pooled, features.dropout_seed
+        if not dense.shape[1]:
+            dense = functional.pad(dense, (0, 1), value=1)
+        logits = self.top(self.interaction(self.bottom(dense, seed), pooled), seed)
+        if self.first_order is not None:
+            logits = logits + self.first_order(pooled.flatten(1))
+        return logits

@@ -1,0 +1,100 @@
+"""What rank 0 settles before training: the data, the final config, and where weights come from."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from dlrm.checkpoint import Checkpoint, RunFolder
+from dlrm.checkpoint.migrations import with_defaults_of_run
+from dlrm.checkpoint.snapshot import ALL_PARTS
+from dlrm.config import Config, load_config, refuse_unused_keys, resolve_defaults
+from dlrm.data import Encoder, Store, is_current, is_store, prepare
+from dlrm.durable import discard, remove
+from dlrm.errors import DlrmError
+from dlrm.model import NetworkClass, check_network, with_network
+from dlrm.notes import log_note
+from dlrm.training.resume import check_same_settings
+from dlrm.training.retraining import inherit
+
+
+class Setup(NamedTuple):
+    config: Config
+    """With every default resolved."""
+    store: Path
+    saved: Checkpoint | None
+    """The run's own checkpoint to resume from."""
+    base: Checkpoint | None
+    """The checkpoint behind `--init-from`."""
+
+
+def set_up(
+    run: RunFolder, config: Config, network: NetworkClass, saved_settings: list[dict[str, Any]]
+) -> Setup:
+    """`saved_settings` are those of the run's config that this job was started from, if any."""
+    saved, base = run.newest(), None
+    if config.training.init_from:
+        base = RunFolder(config.training.init_from).best(verify=() if saved else ALL_PARTS)
+        config = inherit(base, config)
+    earlier = [checkpoint.config() for checkpoint in (saved, base) if checkpoint]
+    for other in earlier:
+        check_network(other, network)
+    config, known = with_network(config, network), base.encoder() if base else None
+    if saved:
+        config = with_defaults_of_run(config, earlier[0])
+        check_same_settings(saved, config, resolved=False)
+
+    with _store_folder(run, config, known, resuming=bool(saved)) as folder:
+        store = prepare(config, folder, known)
+        accepted = saved_settings + [other.flatten() for other in earlier]
+        refuse_unused_keys(config, store.encoder.shape.dense, has_data=True, saved=accepted)
+        config = _resolved(config, store)
+        if saved:
+            _check_resumes(saved, config, store)
+    if saved:
+        run.forget_damaged_best(saved)
+        saved = Checkpoint(saved.path)
+    for note in store.encoder.describe(), *store.notes:
+        log_note(note)
+    return Setup(config, run.store if store.path == folder else store.path, saved, base)
+
+
+def _resolved(config: Config, store: Store) -> Config:
+    """`config` with all that the data decided written into it."""
+    encoder = store.encoder
+    roles = {f"data.{role}": columns for role, columns in encoder.roles().items()}
+    config = load_config(config, {"data.label": encoder.label, **roles})
+    return resolve_defaults(config, len(encoder.shape.tables), len(store.train))
+
+
+def _check_resumes(saved: Checkpoint, config: Config, store: Store) -> None:
+    check_same_settings(saved, config, resolved=True)
+    if store.fingerprint != saved.data_fingerprint:
+        raise DlrmError(
+            f"{config.out} was trained on other data: choose another --out, and add "
+            f"--init-from {config.out} to start from its model"
+        )
+
+
+@contextmanager
+def _store_folder(
+    run: RunFolder, config: Config, base: Encoder | None, resuming: bool
+) -> Iterator[Path]:
+    """Where to prepare. A resumed run's store is replaced only if the new one is accepted."""
+    try:
+        is_given = any(map(is_store, config.data.train))
+        in_place = not resuming or is_given or is_current(config, run.store, base)
+    except DlrmError as error:
+        raise DlrmError(f"{error}. To resume without the files, use --train {run.store}") from None
+    if in_place:
+        yield run.store
+        return
+    trial = run.path / "store.new"
+    try:
+        yield trial
+    except DlrmError:
+        remove(trial)
+        raise
+    if run.store.exists():
+        discard(run.store)
+    trial.rename(run.store)
