@@ -76,7 +76,8 @@ def time_predicting(log: Path, run: Path) -> None:
 
 
 def time_serving(log: Path, run: Path) -> None:
-    print(f"dlrm.load, after its imports: {seconds(lambda: dlrm.load(run), 5) * 1e3:.0f} ms")
+    loading = seconds(lambda: dlrm.load(run, verify=False), 5)
+    print(f"dlrm.load without checksums, after its imports: {loading * 1e3:.0f} ms")
     model, rows = dlrm.load(run), pyarrow.csv.open_csv(log).read_next_batch().to_pylist()
     fresh = iter(rows)
     print(f"one raw row: {seconds(lambda: model.predict(next(fresh)), 1000) * 1e3:.2f} ms")

@@ -71,3 +71,9 @@ class Inheriting(Replayed):
 class Flat(Normalized):
     def forward(self, features):
         return super().forward(features)[:, 0]
+
+
+class Branching(Normalized):
+    def forward(self, features):
+        logits = super().forward(features)
+        return logits if logits.mean().item() > 0 else logits / 2

@@ -41,7 +41,7 @@ class RunFolder:
             raise DamagedError(f"{error}. To use the newest instead, name {newest.path}") from None
 
     def forget_damaged_best(self, newest: Checkpoint) -> None:
-        """Or else the run would go on, only to end with a best checkpoint that cannot be used."""
+        """Stops naming a damaged checkpoint as the best, so that the run ends with a usable one."""
         progress = newest.progress
         if _is_best(newest):
             return
@@ -84,7 +84,7 @@ class RunFolder:
             yield
 
     def begin(self, config: Config, step: int) -> None:
-        """Clears the way to train on from `step`. Damaged later checkpoints are set aside."""
+        """Saves the config, removes partial files, and renames damaged checkpoints after `step`."""
         self.checkpoints.mkdir(exist_ok=True)
         for folder in self.path, self.checkpoints:
             for partial in folder.glob(f".*{PARTIAL_SUFFIX}"):

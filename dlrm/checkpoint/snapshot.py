@@ -111,7 +111,7 @@ class Checkpoint:
                 file.read_into(name, value)
 
     def amend(self, progress: Progress) -> None:
-        """Records what has since been learned about these weights, such as their validation."""
+        """Replaces the saved progress, for example after these weights have been validated."""
         _write_manifest(self.path, self._manifest.model_copy(update={"progress": progress}))
 
     def _damaged(self, reason: str) -> DamagedError:
@@ -150,7 +150,7 @@ def write_checkpoint(
 
 
 def assist_checkpoint(parts: Mapping[str, Mapping[str, Value]]) -> None:
-    """What the ranks that do not write do meanwhile: reading a sharded value takes them all."""
+    """Joins the collectives in which the writing rank reads sharded values."""
     for values in parts.values():
         for _ in blocks(values):
             pass

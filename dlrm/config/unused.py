@@ -13,6 +13,7 @@ def refuse_unused_keys(
 ) -> None:
     """`dense` counts a sample's dense values. What a `saved` run's settings hold is accepted."""
     settings, defaults = config.flatten(), Config().flatten()
+    saved = [other for other in saved if other["model.network"] == config.model.network]
     for key, reason in _unused_keys(config, dense, has_data):
         if all(settings[key] != other[key] for other in (defaults, *saved)):
             raise DlrmError(f"{key} has no effect {reason}: leave it out")

@@ -38,7 +38,13 @@ def export_run(run: Path, out: Path, network: NetworkClass = None) -> None:
         folder.mkdir(parents=True)
         encoder.export(folder / "encoder")
         _write_embeddings(model, encoder, folder / "embeddings")
-        _write_onnx(_Served(model, encoder.logit_offset).eval(), folder / "model.onnx")
+        try:
+            _write_onnx(_Served(model, encoder.logit_offset).eval(), folder / "model.onnx")
+        except torch.onnx.OnnxExporterError as error:
+            reason = str(error.__cause__ or error).strip().partition("\n")[0]
+            raise DlrmError(
+                f"torch cannot export {type(model.network).__name__} to ONNX: {reason}"
+            ) from error
 
 
 class _Served(nn.Module):

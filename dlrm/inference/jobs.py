@@ -29,7 +29,7 @@ Job = dict[str, Any]
 """A command's flags by name."""
 
 _HARDWARE_KEYS = ("kernels", "replay", "tables.placement", "tables.shard_above_rows")
-_MOST_FOR_REPLICAS = 0.9
+_MAX_REPLICATED_SHARE = 0.9
 """The share of a GPU's free memory that whole tables may take before they are sharded."""
 
 
@@ -112,7 +112,7 @@ def _wants_sharding(
         return placement == "sharded"
     free = min(world.all_gather(free_and_total(world.device, world.local_size)[0]))
     values = sum(table.rows for table in shape.tables) * config.model.dim
-    return values * DTYPES[config.tables.dtype].itemsize > _MOST_FOR_REPLICAS * free
+    return values * DTYPES[config.tables.dtype].itemsize > _MAX_REPLICATED_SHARE * free
 
 
 def _gathered(world: World, share_logits: Callable[[Batch], Tensor]) -> Callable[[Batch], Tensor]:

@@ -24,7 +24,7 @@ class Scorer:
 
     def __init__(self, model: Model, precision: Precision = "fp32") -> None:
         self.model, self.device = model.eval(), model.tables.weight.device
-        self._precision = precision
+        self._precision, self._replayable = precision, model.replayable
         model.compute_dtype = compute_dtype(precision, model.config.kernels, self.device)
         self._in_use = _graphs_in_use if self.device.type == "cuda" else threading.Lock()
         self._reset_replay()
@@ -38,15 +38,15 @@ class Scorer:
 
     def logits(self, batch: Batch) -> Tensor:
         on_gpu = self.device.type == "cuda"
-        with torch.no_grad():
+        on_device = torch.cuda.device(self.device) if on_gpu else nullcontext()
+        with torch.no_grad(), on_device:
             # On a CPU, a thread that finds the recording in use runs eagerly instead of waiting.
-            if not self._in_use.acquire(blocking=on_gpu):
-                return self._forward(batch)
+            if not (self._replayable and self._in_use.acquire(blocking=on_gpu)):
+                return self._forward(batch).clone()
             try:
                 if self._fingerprint() != self._recorded_fingerprint:
                     self._reset_replay()
-                with torch.cuda.device(self.device) if on_gpu else nullcontext():
-                    return self._replayed(batch).clone()
+                return self._replayed(batch).clone()
             finally:
                 self._in_use.release()
 

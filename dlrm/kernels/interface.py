@@ -43,7 +43,7 @@ class RowGradient(NamedTuple):
     values: Tensor
     """[bags, dim]: the gradients of the bags from `first_bag` on. Other bags count as zero."""
     first_bag: int = 0
-    noise_rows: Tensor | None = None
+    rounding_rows: Tensor | None = None
     """int64 [groups]: the rows that key stochastic rounding, where they are not `groups.rows`."""
 
 
@@ -96,7 +96,7 @@ class Kernels(Protocol):
         """Sums each row's gradient and applies `rule` to that row once, in place.
 
         `state` is fp32 [rows, dim] or [rows]. A bf16 weight is rounded by adding the low 16 bits of
-        `noise(rule.key, row, column)` to the fp32 result's bits and cutting those off.
+        `random_bits(rule.key, row, column)` to the fp32 result's bits and cutting those off.
         """
 
     def update_dense(
@@ -132,4 +132,4 @@ class Kernels(Protocol):
         """The gradients of `bottom` and of `bags`, each contiguous."""
 
     def dropout(self, x: Tensor, rate: float, key: Tensor, first_sample: int) -> Tensor:
-        """`x / (1 - rate)`, but 0 where `noise(key, sample, column) < int(rate * 2**32)`."""
+        """`x / (1 - rate)`, but 0 where `random_bits(key, sample, column) < int(rate * 2**32)`."""

@@ -86,8 +86,8 @@ def update_rows(
     if state is not None and row_state is not None:
         state[rows] = row_state
     if weight.dtype == torch.bfloat16:
-        noise_rows = rows if gradient.noise_rows is None else gradient.noise_rows[:count]
-        nudge = noise(rule.key, noise_rows, weight.shape[1]) & 0xFFFF
+        rounding_rows = rows if gradient.rounding_rows is None else gradient.rounding_rows[:count]
+        nudge = random_bits(rule.key, rounding_rows, weight.shape[1]) & 0xFFFF
         updated = ((updated.view(torch.int32) + nudge.int()) & ~0xFFFF).view(torch.float32)
     weight[rows] = updated.to(weight.dtype)
 
@@ -152,11 +152,11 @@ def _mix(bits: Tensor) -> Tensor:
     return bits ^ bits >> 16
 
 
-def noise(key: Tensor, rows: Tensor, columns: int) -> Tensor:
+def random_bits(key: Tensor, rows: Tensor, columns: int) -> Tensor:
     """32 random bits for each row and column, which depend on nothing but those and `key`."""
     return _mix(_mix(_mix(key) ^ rows)[:, None] + torch.arange(columns, device=rows.device))
 
 
 def dropout(x: Tensor, rate: float, key: Tensor, first_sample: int) -> Tensor:
     samples = torch.arange(first_sample, first_sample + len(x), device=x.device)
-    return torch.where(noise(key, samples, x.shape[1]) < int(rate * 2**32), 0, x / (1 - rate))
+    return torch.where(random_bits(key, samples, x.shape[1]) < int(rate * 2**32), 0, x / (1 - rate))

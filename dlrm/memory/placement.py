@@ -19,7 +19,7 @@ from dlrm.parallel.world import World
 
 _USABLE = 0.95
 """The share of free memory to count on. The rest is for the allocator and the libraries."""
-_MOST_GPUS = 1024
+_MAX_GPUS = 1024
 _TABLES_NAMED = 3
 
 
@@ -99,7 +99,7 @@ def _remedies(job: Footprint, batch_size: int, usable: int) -> Iterator[str]:
     elif fits(changed({"tables.placement": "sharded", "tables.shard_above_rows": 0})):
         yield "--set tables.placement=sharded --set tables.shard_above_rows=0"
     elif job.device == "cuda":  # More CPU processes would share the same memory.
-        counts = range(job.devices + 1, _MOST_GPUS + 1)
+        counts = range(job.devices + 1, _MAX_GPUS + 1)
         if devices := next((n for n in counts if fits(replace(sharded, devices=n))), None):
             yield f"--devices {devices} --set tables.placement=sharded"
     if batch := largest_batch(job, "training", usable):

@@ -7,10 +7,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.function import once_differentiable
 
 from dlrm.kernels import Kernels
-from dlrm.model.fused import FusedModule
+from dlrm.model.fused import FusedModule, refuse_double_backward
 from dlrm.model.mlp import Linear
 
 
@@ -40,8 +39,8 @@ class _DotFunction(torch.autograd.Function):
         return kernels.interact(bottom, pooled, itself)
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_double_backward()
         return *ctx.kernels.interact_backward(grad, *ctx.saved_tensors, ctx.itself), None, None
 
 

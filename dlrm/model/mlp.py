@@ -7,10 +7,9 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.function import once_differentiable
 
 from dlrm.model.dropout import DropoutSeed, dropout
-from dlrm.model.fused import FusedModule
+from dlrm.model.fused import FusedModule, refuse_double_backward
 from dlrm.model.precision import autocast, autocast_dtype
 
 
@@ -33,7 +32,7 @@ class Linear(FusedModule):
         self.weight = nn.Parameter(torch.empty(outputs, inputs).normal_(std=std))
         self.bias = nn.Parameter(torch.zeros(outputs)) if bias else None
         self.grad_buffers: dict[int, Tensor] = {}
-        """Memory for a parameter's gradient, by its `id`, which saves a copy. Each is used once."""
+        """By a parameter's `id`: where its first gradient goes, past autograd, to save a copy."""
 
     def forward(self, x: Tensor) -> Tensor:
         if x.dim() != 2:
@@ -52,26 +51,30 @@ class Linear(FusedModule):
 class _LinearFunction(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, layer: Linear) -> Tensor:
-        ctx.layer = layer
-        y = layer.kernel_set(x).linear(x, weight, bias, layer.relu)
+        ctx.layer, ctx.kernels = layer, layer.kernel_set(x)
+        y = ctx.kernels.linear(x, weight, bias, layer.relu)
         ctx.save_for_backward(x, weight, bias, y if layer.relu else None)
         return y
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_double_backward()
         x, weight, bias, relu_output = ctx.saved_tensors
-
-        def memory_for(parameter: Tensor) -> Tensor:
-            buffer = ctx.layer.grad_buffers.pop(id(parameter), None)
-            # Autograd keeps a gradient without copying it only if nothing else holds that tensor.
-            return torch.empty_like(parameter) if buffer is None else buffer.detach()
-
-        weight_grad, bias_grad = memory_for(weight), None if bias is None else memory_for(bias)
-        x_grad = ctx.layer.kernel_set(x).linear_backward(
+        buffers = ctx.layer.grad_buffers
+        weight_buffer, bias_buffer = buffers.pop(id(weight), None), buffers.pop(id(bias), None)
+        weight_grad = torch.empty_like(weight) if weight_buffer is None else weight_buffer
+        bias_grad = (
+            torch.empty_like(bias) if bias_buffer is None and bias is not None else bias_buffer
+        )
+        x_grad = ctx.kernels.linear_backward(
             grad, x, weight, relu_output, weight_grad, bias_grad, ctx.needs_input_grad[0]
         )
-        return x_grad, weight_grad, bias_grad, None
+        return (
+            x_grad,
+            weight_grad if weight_buffer is None else None,
+            bias_grad if bias_buffer is None else None,
+            None,
+        )
 
 
 class MLP(FusedModule):

@@ -87,13 +87,16 @@ class Optimizer:
     def _update_dense(
         self, first: int, stop: int, gradient: Tensor, lr: Tensor, enabled: Tensor, key: Tensor
     ) -> None:
-        parameters, span = slice(first, stop), slice(self._starts[first], self._starts[stop])
-        state = {
-            name: self.dense_state[name][parameters if per == "parameter" else span]
-            for name, per in self.dense_rule.state.items()
-        }
-        flat, sizes = (self.dense[span], gradient[span]), self._sizes[parameters]
-        update = DenseUpdate(*flat, state, sizes, lr, self.config.weight_decay, enabled, key)
+        weights, state, sizes = self.dense, self.dense_state, self._sizes
+        if stop - first < len(sizes):
+            parameters, span = slice(first, stop), slice(self._starts[first], self._starts[stop])
+            weights, gradient, sizes = weights[span], gradient[span], sizes[parameters]
+            state = {
+                name: state[name][parameters if per == "parameter" else span]
+                for name, per in self.dense_rule.state.items()
+            }
+        decay = self.config.weight_decay
+        update = DenseUpdate(weights, gradient, state, sizes, lr, decay, enabled, key)
         self.dense_rule.update_dense(update, self.kernels)
 
     @contextmanager

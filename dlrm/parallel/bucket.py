@@ -26,9 +26,12 @@ class FlatParameters:
         self.loss = self.grad_bucket[-1]
         for parameter, view in zip(self.parameters, self.views(self.weights), strict=True):
             parameter.data = view.copy_(parameter.detach())
-        self._grad_views = dict(
-            zip(map(id, self.parameters), self.views(self.gradient), strict=True)
-        )
+        self._grad_views = self.views(self.gradient)
+        self._lent = {
+            id(parameter): view
+            for parameter, view in zip(self.parameters, self._grad_views, strict=True)
+            if not parameter._backward_hooks  # A hook must see the whole gradient.
+        }
         self._grad_buffers: dict[int, Tensor] = {}
         for layer in network.modules():
             if isinstance(layer, Linear):
@@ -44,19 +47,19 @@ class FlatParameters:
 
     def backward(self, loss: Tensor) -> bool:
         """Fills the bucket from this device's `loss`. Tells whether every parameter had a part."""
-        self._grad_buffers.update(self._grad_views)
+        self._grad_buffers.update(self._lent)
         loss.backward()
+        written = self._lent.keys() - self._grad_buffers.keys()
         self._grad_buffers.clear()
         self.loss.copy_(loss.detach())
         self.users.fill_(1)
         all_used = True
-        for i, parameter in enumerate(self.parameters):
-            grad, view = parameter.grad, self._grad_views[id(parameter)]
-            parameter.grad = None
-            if grad is None:
+        for i, (parameter, view) in enumerate(zip(self.parameters, self._grad_views, strict=True)):
+            if (grad := parameter.grad) is not None:
+                (view.add_ if id(parameter) in written else view.copy_)(grad.to_dense())
+                parameter.grad = None
+            elif id(parameter) not in written:
                 all_used = False
                 view.zero_()
                 self.users[i].zero_()
-            elif grad.is_sparse or grad.data_ptr() != view.data_ptr():
-                view.copy_(grad.to_dense())
         return all_used

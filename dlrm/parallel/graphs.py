@@ -22,11 +22,11 @@ Shapes = tuple[tuple[tuple[int, ...], torch.dtype] | None, ...]
 
 WARM_UP_CALLS = 2
 """A shape's first calls run eagerly: they compile kernels and set up cuBLAS and NCCL."""
-MOST_SHAPES = 16
-_LEAST_IDS = 1024
+MAX_SHAPES = 16
+_MIN_IDS = 1024
 _SMALL_SAMPLES, _SMALL_IDS = 512, 1 << 17
 """The largest batch that a CPU replays. A larger one gains little, and would keep much memory."""
-_MOST_CPU_SAMPLES = 2048
+_MAX_CPU_SAMPLES = 2048
 """Over all recordings of one function, each of which keeps its own activations."""
 
 
@@ -45,7 +45,7 @@ def replayed(
         return function
     from dlrm.kernels.cpu.recording import CpuRecorder
 
-    replayer = Replayer(function, world, CpuRecorder(), _MOST_CPU_SAMPLES)
+    replayer = Replayer(function, world, CpuRecorder(), _MAX_CPU_SAMPLES)
 
     def call(batch: Batch) -> T:
         small = len(batch) <= _SMALL_SAMPLES and batch.ids.numel() <= _SMALL_IDS
@@ -71,7 +71,7 @@ class CudaRecorder:
     @contextmanager
     def on_capture_stream(self) -> Iterator[None]:
         """Work on the capturing stream, in order with the current one, which cannot capture."""
-        current, side = torch.cuda.current_stream(self._device), _capturing_stream(self._device)
+        current, side = torch.cuda.current_stream(self._device), _capture_stream(self._device)
         side.wait_stream(current)
         try:
             with torch.cuda.stream(side):
@@ -110,7 +110,7 @@ class CudaRecorder:
 
 
 @functools.cache
-def _capturing_stream(device: torch.device) -> torch.cuda.Stream:
+def _capture_stream(device: torch.device) -> torch.cuda.Stream:
     # One for the process, since each stream gets its own cached memory.
     return torch.cuda.Stream(device)
 
@@ -130,17 +130,17 @@ class Replayer(Generic[T]):
         function: Callable[[Batch], T],
         world: World,
         recorder: Recorder,
-        most_samples: float = math.inf,
+        max_samples: float = math.inf,
     ) -> None:
         self._function, self._world, self._recorder = function, world, recorder
-        self._samples_left = most_samples
+        self._samples_left = max_samples
         self._calls: Counter[Shapes] = Counter()
         self.captures: dict[Shapes, _Capture[T]] = {}
 
     def __call__(self, batch: Batch) -> T:
         shapes = _padded_shapes(batch)
         if shapes not in self.captures:
-            if len(self.captures) == MOST_SHAPES or len(batch) > self._samples_left:
+            if len(self.captures) == MAX_SHAPES or len(batch) > self._samples_left:
                 return self._function(batch)
             self._calls[shapes] += 1
             inputs = _buffers(shapes, self._world.device)
@@ -151,9 +151,9 @@ class Replayer(Generic[T]):
                     return self._function(inputs)
             self.captures[shapes] = self._capture(inputs)
             self._samples_left -= len(batch)
-            if len(self.captures) == MOST_SHAPES:
+            if len(self.captures) == MAX_SHAPES:
                 logging.getLogger("dlrm").info(
-                    "%d batch shapes are replayed; any others will run eagerly", MOST_SHAPES
+                    "%d batch shapes are replayed; any others will run eagerly", MAX_SHAPES
                 )
         capture = self.captures[shapes]
         _fill(capture.inputs, batch)
@@ -181,8 +181,8 @@ class Replayer(Generic[T]):
 
 def id_capacity(ids: int) -> int:
     """Room for ragged ids: one of four sizes per doubling, so under a quarter is padding."""
-    step = max(1 << max(ids.bit_length() - 3, 0), _LEAST_IDS)
-    return max(ids + -ids % step, _LEAST_IDS)
+    step = max(1 << max(ids.bit_length() - 3, 0), _MIN_IDS)
+    return max(ids + -ids % step, _MIN_IDS)
 
 
 def _padded_shapes(batch: Batch) -> Shapes:

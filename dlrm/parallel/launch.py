@@ -19,7 +19,7 @@ from dlrm.parallel.torchrun import under_torchrun
 
 OnMessage = Callable[[Any], Any] | None
 
-_MOST_PROCESSES = 64
+_MAX_PROCESSES = 64
 _POLL_SECONDS = 0.02
 _GRACE_SECONDS = 3.0
 """After one rank loses its peers, how long the one at fault has to show itself."""
@@ -47,9 +47,9 @@ def launch(
 
         return run_here(job, devices, on_message)
     assert devices is not None
-    if devices > _MOST_PROCESSES:
+    if devices > _MAX_PROCESSES:
         raise DlrmError(
-            f"--devices starts at most {_MOST_PROCESSES} processes; use torchrun for more"
+            f"--devices starts at most {_MAX_PROCESSES} processes; use torchrun for more"
         )
     with tempfile.TemporaryDirectory(prefix="dlrm-") as folder:
         Path(folder, "job.json").write_text(json.dumps(job | {"listening": bool(on_message)}))

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from dlrm.batch import Batch
 
-MOST_QUEUED = 3
+MAX_QUEUED = 3
 """How many batches' work the host may queue up. Each holds its memory until the GPU is done."""
 
 
@@ -32,12 +32,12 @@ def _prefetched(batches: Iterable[Batch], device: torch.device) -> Iterator[Batc
                 tensor.record_stream(stream)
         yield batch
         queued.append(stream.record_event())
-        if len(queued) > MOST_QUEUED:
+        if len(queued) > MAX_QUEUED:
             queued.popleft().synchronize()
 
 
 def _send(batch: Batch, device: torch.device) -> tuple[Batch, torch.cuda.Event]:
-    stream = _copying_stream(device)
+    stream = _copy_stream(device)
     with torch.cuda.stream(stream):
         sent = batch.trimmed().map(lambda tensor: _pinned(tensor).to(device, non_blocking=True))
     return sent, stream.record_event()
@@ -49,5 +49,5 @@ def _pinned(tensor: Tensor) -> Tensor:
 
 
 @functools.cache
-def _copying_stream(device: torch.device) -> torch.cuda.Stream:
+def _copy_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)

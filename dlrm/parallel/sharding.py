@@ -144,7 +144,7 @@ class ShardedExchange:
     def _localized(self, gradient: RowGradient) -> RowGradient:
         rows = gradient.groups.rows
         groups = gradient.groups._replace(rows=self._local(rows))
-        return gradient._replace(groups=groups, noise_rows=rows)
+        return gradient._replace(groups=groups, rounding_rows=rows)
 
     def _split(self, rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Each row's id, where its table starts on a device, and how many devices share it."""

@@ -93,10 +93,10 @@ def run_here(
 
 
 def _fresh_keys(store: dist.Store, rank: int, size: int) -> dist.Store:
-    """A part of torchrun's store that no earlier attempt has written its dead addresses to.
+    """A part of torchrun's store that no earlier attempt has written stale addresses to.
 
-    Agents count restarts apart, so the ranks agree on a name: rank 0 repeats the latest token of
-    each, and a rank believes the answer that holds its own.
+    Each agent has its own restart count, so that cannot be the prefix. Every rank posts a random
+    token, and rank 0 answers each token with its own, which becomes the prefix.
     """
     token = os.urandom(8).hex()
     store.set(f"dlrm/token/{rank}", token)

@@ -18,7 +18,7 @@ def diverged(step_number: int, culprit: str) -> DlrmError:
     )
 
 
-def find_culprit(step: Step, batch: Batch, number: int) -> str:
+def first_non_finite(step: Step, batch: Batch, number: int) -> str:
     """Repeats a failed step, which left the weights as they were, and watches every layer."""
     replica, world = step.replica, step.world
     seen: list[tuple[str, bool]] = []

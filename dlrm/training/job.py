@@ -48,7 +48,7 @@ def run_job(world: World, job: dict[str, Any]) -> dict[str, Any]:
         config, store_path, saved, base = world.broadcast(found)
         store = Store.open(store_path)
         check_ranks_agree(world, {"the data": store.fingerprint})
-        progress = _progress_to_go_on_from(saved, config, len(store.train))
+        progress = _resumed_progress(saved, config, len(store.train))
         if is_finished(config, progress, len(store.train)):
             log.info("%s is finished: %s", run.path, how_to_continue(config, progress))
             return progress.model_dump()
@@ -71,7 +71,7 @@ def run_job(world: World, job: dict[str, Any]) -> dict[str, Any]:
     return progress.model_dump()
 
 
-def _progress_to_go_on_from(saved: Checkpoint | None, config: Config, rows: int) -> Progress:
+def _resumed_progress(saved: Checkpoint | None, config: Config, rows: int) -> Progress:
     if saved is None:
         return Progress()
     progress = saved.progress.model_copy()

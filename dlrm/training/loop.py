@@ -16,7 +16,7 @@ from dlrm.metrics import MetricAccumulator, Metrics
 from dlrm.optim import rate_factor
 from dlrm.parallel.prefetch import prefetch
 from dlrm.parallel.signals import on_stop_signals
-from dlrm.training.divergence import diverged, find_culprit
+from dlrm.training.divergence import diverged, first_non_finite
 from dlrm.training.profile import PROFILED_STEPS, profiled
 from dlrm.training.reporter import Reporter
 from dlrm.training.step import Step
@@ -30,7 +30,7 @@ from dlrm.training.stopping import (
 
 _SAVE = 1
 """A rank's vote for a checkpoint. A signal's number, which is higher, is a vote to stop as well."""
-_LEAST_VALIDATION_BATCH = 2048
+_MIN_VALIDATION_BATCH = 2048
 
 
 class Loop:
@@ -97,10 +97,10 @@ class Loop:
             self._log()
         metrics = None
         if validating:
-            with self._off_the_clock(), self.step.optimizer.averaged():
+            with self._untimed(), self.step.optimizer.averaged():
                 metrics = self._validate()
-        saving |= self.progress.best_step == step and metrics is not None
-        saving |= bool(self._stop_signal) or self._is_finished()
+        is_best = metrics is not None and self.progress.best_step == step
+        saving |= is_best or bool(self._stop_signal) or self._is_finished()
         if saving:
             self._save()
         # After the save, since a callback may raise.
@@ -137,7 +137,7 @@ class Loop:
             number = self._first_step + int(self.step.applied)
             epoch, batches = divmod(number, steps_per_epoch(self.config, len(self.store.train)))
             batch = next(self._batches(epoch, batches * self.batch_size))
-            raise diverged(number + 1, find_culprit(self.step, batch, number))
+            raise diverged(number + 1, first_non_finite(self.step, batch, number))
 
     def _log(self) -> None:
         self._check_finite()
@@ -151,7 +151,7 @@ class Loop:
     def _validate(self) -> Metrics | None:
         """The metrics, unless a signal puts the validation off until the run resumes."""
         accumulator, offset = MetricAccumulator(), self.store.encoder.logit_offset
-        batches = self.store.valid.batches(max(self.batch_size, _LEAST_VALIDATION_BATCH))
+        batches = self.store.valid.batches(max(self.batch_size, _MIN_VALIDATION_BATCH))
         for batch in prefetch(batches, self.world.device):
             self._vote()
             if self._stop_signal:
@@ -168,7 +168,7 @@ class Loop:
 
     def _callback_stops(self, metrics: Metrics) -> bool:
         if ask := self.world.ask_launcher:
-            with self._off_the_clock(), self.world.heartbeat():
+            with self._untimed(), self.world.heartbeat():
                 stop = self.world.is_leader and ask([self.progress.step, metrics])
             self._stopped_by_callback = bool(self.world.all_reduce_max(stop))
         return self._stopped_by_callback
@@ -179,7 +179,7 @@ class Loop:
         path = self.run.checkpoint_path(progress.step)
         # Only a resumed run is ever asked to save at its first step, which it has on disk.
         is_saved = progress.step == self._first_step
-        with self._off_the_clock(), self.world.heartbeat():
+        with self._untimed(), self.world.heartbeat():
             if not self.world.is_leader:
                 assist_checkpoint({} if is_saved else state)
             elif is_saved:
@@ -206,7 +206,7 @@ class Loop:
         self._saved_at = time.monotonic()
 
     @contextmanager
-    def _off_the_clock(self) -> Iterator[None]:
+    def _untimed(self) -> Iterator[None]:
         start = time.perf_counter()
         yield
         if self._reporter:

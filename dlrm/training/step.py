@@ -66,7 +66,7 @@ class Step:
         wait()
         replica.sync_buffers(len(batch))
 
-        self.finite &= flat.grad_bucket.sum().isfinite()
+        self.finite &= flat.grad_bucket.sum().abs_() < torch.inf  # `isfinite` takes four kernels.
         with self._span("optimizer"):
             used = None if all_used else flat.users > 0
             self.optimizer.update(flat.gradient, row_gradients, self.finite, self.key, used)

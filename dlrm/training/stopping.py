@@ -8,7 +8,7 @@ from dlrm.metrics import Metrics
 
 _DEFAULT_EPOCHS = 10
 _VALIDATIONS_PER_EPOCH = 4
-_LEAST_STEPS_BETWEEN = 20
+_MIN_STEPS_BETWEEN = 20
 
 
 def steps_per_epoch(config: Config, rows: int) -> int:
@@ -37,11 +37,11 @@ def how_to_continue(config: Config, progress: Progress) -> str:
 
 
 def is_validation_step(config: Config, rows: int, step: int) -> bool:
-    """By default, even parts of an epoch: a model is often best just before it sees rows again."""
+    """By default at even fractions of an epoch, and at its end, where a model is often best."""
     if config.training.valid_every_steps:
         return step % config.training.valid_every_steps == 0
     epoch = steps_per_epoch(config, rows)
-    parts = min(max(epoch // _LEAST_STEPS_BETWEEN, 1), _VALIDATIONS_PER_EPOCH)
+    parts = min(max(epoch // _MIN_STEPS_BETWEEN, 1), _VALIDATIONS_PER_EPOCH)
     return step * parts % epoch < parts
 
 

@@ -25,7 +25,7 @@ def needs_bf16():
 
 
 @either_layout
-@pytest.mark.parametrize("optimizer", ["sgd", "adagrad", "rowwise_adagrad"])
+@pytest.mark.parametrize("optimizer", ["sgd", "adagrad", "rowwise_adagrad", "adamw"])
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 def test_captured_steps_equal_eager_ones(gpu, ragged, optimizer, precision):
     if precision == "bf16":

@@ -32,7 +32,7 @@ def updated(kernels, device, weight, state, case, values, rule, noise_shift=None
     weight, state = moved(weight, device), moved(state, device)
     gradient = gradient_for(kernels, device, case, values)
     if noise_shift is not None:
-        gradient = gradient._replace(noise_rows=gradient.groups.rows + noise_shift)
+        gradient = gradient._replace(rounding_rows=gradient.groups.rows + noise_shift)
     kernels.update_rows(weight, state, gradient, moved(rule, device))
     return weight.cpu(), moved(state, "cpu")
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch.nn import functional
 
-from dlrm import DLRM
+from dlrm import DLRM, DlrmError
 from dlrm.batch import InputShape, TableShape
 from dlrm.config import load_config
 from dlrm.model import Model
@@ -103,3 +103,9 @@ def test_parameters_grow_in_step_with_the_columns():
         return sum(value.numel() for value in Model(shape, load_config()).parameters())
 
     assert parameters(2000) < 2.01 * parameters(1000) < 10_000_000
+
+
+def test_a_second_derivative_is_refused_rather_than_taken_for_zero():
+    dense = torch.rand(2, 3, requires_grad=True)
+    with pytest.raises(DlrmError, match="no second derivative"):
+        torch.autograd.grad(build()(dense, torch.zeros(2, 2).int()).sum(), dense, create_graph=True)

@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from dlrm.config import load_config
 from dlrm.model import Model
-from dlrm.parallel.graphs import MOST_SHAPES, WARM_UP_CALLS, Replayer, id_capacity, replayed
+from dlrm.parallel.graphs import MAX_SHAPES, WARM_UP_CALLS, Replayer, id_capacity, replayed
 from dlrm.parallel.launch import launch
 from dlrm.parallel.replica import Replica
 from dlrm.parallel.world import World
@@ -128,11 +128,11 @@ def test_a_failed_capture_leaves_collectives_eager():
 def test_shapes_past_the_limit_run_eagerly_and_it_is_said_once(caplog):
     replayer = taped(lambda batch: batch.dense + 1, World(CPU))
     with caplog.at_level(logging.INFO, "dlrm"):
-        for samples in range(1, MOST_SHAPES + 4):
+        for samples in range(1, MAX_SHAPES + 4):
             for seed in range(WARM_UP_CALLS + 2):
                 batch = random_batch(samples, seed, ragged=False)
                 assert torch.equal(replayer(batch), batch.dense + 1)
-    assert len(replayer.captures) == MOST_SHAPES
+    assert len(replayer.captures) == MAX_SHAPES
     assert caplog.text.count("will run eagerly") == 1
 
 

@@ -29,7 +29,7 @@ class Stream:
 @pytest.fixture
 def streams(monkeypatch):
     streams = SimpleNamespace(copying=Stream(), current=Stream(), guarded=[])
-    monkeypatch.setattr(prefetching, "_copying_stream", lambda device: streams.copying)
+    monkeypatch.setattr(prefetching, "_copy_stream", lambda device: streams.copying)
     monkeypatch.setattr(prefetching, "_pinned", torch.clone)
     monkeypatch.setattr(torch.cuda, "stream", contextlib.nullcontext)
     monkeypatch.setattr(torch.cuda, "current_stream", lambda device: streams.current)
@@ -53,7 +53,7 @@ def test_each_batch_is_sent_one_ahead_and_awaited_and_the_queue_is_bounded(strea
         assert streams.current.awaited[-1] == number
         assert streams.guarded[-3:] == [id(fed.dense), id(fed.ids), id(fed.labels)]
         unfinished = sum(not event.done for event in streams.current.events)
-        assert unfinished == min(number, prefetching.MOST_QUEUED)
+        assert unfinished == min(number, prefetching.MAX_QUEUED)
 
 
 def test_a_ragged_slice_sends_only_its_own_ids(streams):

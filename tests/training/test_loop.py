@@ -72,8 +72,9 @@ def test_any_schema_trains_and_scores(tmp_path, columns, interaction):
     assert len(scores) == len(rows) and 0 < scores.min() < scores.max() < 1
 
 
-def test_divergence_names_the_layer_and_reaches_no_checkpoint(log, tmp_path):
-    settings = {"optimizer.name": "sgd", "optimizer.lr": 1e9, "checkpoint.every_steps": 1}
+@pytest.mark.parametrize("rule", ["sgd", "adamw"])
+def test_divergence_names_the_layer_and_reaches_no_checkpoint(log, tmp_path, rule):
+    settings = {"optimizer.name": rule, "optimizer.lr": 1e9, "checkpoint.every_steps": 1}
     with pytest.raises(
         DlrmError, match=r"diverged at step \d+: .*(top|bottom|interaction)"
     ) as error:

@@ -16,7 +16,7 @@ from dlrm import DlrmError
 from dlrm.memory import report
 from tests import runs
 from tests.inference.test_export import onnx_inputs
-from tests.networks import Awkward, Flat, Inheriting, Normalized, Replayed
+from tests.networks import Awkward, Branching, Flat, Inheriting, Normalized, Replayed
 from tests.runs import (
     assert_same_state,
     checkpoints,
@@ -115,7 +115,8 @@ def test_the_memory_report_and_the_benchmark_cover_its_layers(awkward, capsys):
 def test_batch_norm_trains_on_shares_of_one_sample_or_none(log, tmp_path):
     # 540 rows leave a last batch of one.
     job = {"model": Normalized, "devices": 2, "batch_size": 49, "epochs": 4}
-    run = runs.train(log, tmp_path, OWN, **job)
+    sharded = {"tables.placement": "sharded", "tables.shard_above_rows": 10}
+    run = runs.train(log, tmp_path, OWN | sharded, **job)
     assert last_state(run)["weights/layers/1/num_batches_tracked"] >= 4 * 11
     assert dlrm.load(run, model=Normalized).evaluate(clicks(1000, 1))["auc"] > 0.75
 
@@ -165,6 +166,12 @@ def test_opening_a_run_imports_nothing_that_it_names(log, tmp_path, monkeypatch)
     for command in ["memory"], ["bench"], ["export", "--out=x"], ["evaluate", log]:
         assert "never imports" in run_here(command[0], "run", *command[1:])
     assert not os.path.lexists("imported")
+
+
+def test_a_network_that_reads_its_values_trains_but_its_export_is_refused(log, tmp_path):
+    run, out = runs.train(log, tmp_path / "run", OWN, model=Branching, max_steps=5), tmp_path / "x"
+    message = run_here("export", run.path, "--out", out, "--model=tests.networks:Branching")
+    assert "cannot export Branching to ONNX" in message and not out.exists()
 
 
 def test_mistakes_are_named(awkward, trained, log, tmp_path):

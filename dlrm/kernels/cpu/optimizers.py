@@ -108,7 +108,7 @@ def _update_rows(
     state: Pointer,
     row_state: Pointer,
     rows: Pointer,
-    noise_rows: Pointer,
+    rounding_rows: Pointer,
     workspace: Pointer,
     lr_pointer: Pointer,
     weight_decay: float,
@@ -140,7 +140,7 @@ def _update_rows(
             else:
                 prefetch_row(bf16, prefetched_row, dim)
                 _optimizer_step(total, bf16 + row * dim, squares, total, dim, decay_factor, row_lr)
-                _round_stochastically(bf16 + row * dim, total, dim, key[0], noise_rows[group])
+                _round_stochastically(bf16 + row * dim, total, dim, key[0], rounding_rows[group])
 
 
 def update_rows(
@@ -152,7 +152,7 @@ def update_rows(
         *((None, weight) if weight.dtype is torch.bfloat16 else (weight, _NO_BF16)),
         *((None, state) if rule.name == "rowwise_adagrad" else (state, None)),
         rows,
-        rows if gradient.noise_rows is None else gradient.noise_rows,
+        rows if gradient.rounding_rows is None else gradient.rounding_rows,
         scratch(torch.get_num_threads() * (dim + _SCRATCH_GAP)),
         *(rule.lr, float(rule.weight_decay), rule.key),
         *_kernel_arguments(gradient),

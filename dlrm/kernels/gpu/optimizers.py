@@ -36,9 +36,9 @@ def update_rows(
     weight: Tensor, state: Tensor | None, gradient: RowGradient, rule: UpdateRule
 ) -> None:
     rows = gradient.groups.rows.contiguous()
-    noise_rows = rows if gradient.noise_rows is None else gradient.noise_rows.contiguous()
+    rounding_rows = rows if gradient.rounding_rows is None else gradient.rounding_rows.contiguous()
     settings = rule.lr, float(rule.weight_decay), rule.key, rule.name == "rowwise_adagrad"
-    _launch_per_group(_update_rows, gradient, weight, state, rows, noise_rows, *settings)
+    _launch_per_group(_update_rows, gradient, weight, state, rows, rounding_rows, *settings)
 
 
 def _launch_per_group(kernel: Any, gradient: RowGradient, *arguments: Any) -> None:
@@ -121,7 +121,7 @@ def _sum_rows(
 @triton.jit
 def _update_rows(
     carries, starts, bags, count, values, first_bag, bag_count, chunks,
-    weight, state, rows, noise_rows, lr, decay, key,
+    weight, state, rows, rounding_rows, lr, decay, key,
     ROWWISE: tl.constexpr, DIM: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     column = tl.arange(0, COLUMNS)
@@ -149,7 +149,7 @@ def _update_rows(
             step = _adagrad(state + index, step, mask)
         new = _apply_step(old.to(tl.float32), step, rate, decay)
         if weight.dtype.element_ty == tl.bfloat16:
-            dither = random_bits(key, tl.load(noise_rows + group, real, 0), column) & 0xFFFF
+            dither = random_bits(key, tl.load(rounding_rows + group, real, 0), column) & 0xFFFF
             upper_half = (new.to(tl.uint32, bitcast=True) + dither) >> 16
             new = upper_half.to(tl.uint16).to(tl.bfloat16, bitcast=True)
         tl.store(weight + index, new, mask)
