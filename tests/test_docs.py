@@ -1,4 +1,7 @@
-"""The manual's `sh` and `python` examples run, after the README's have made their files."""
+"""The manual's `sh` and `python` examples run, after the README's have made their files.
+
+An example whose first line is `# name.py` is saved as that file.
+"""
 
 import re
 import shlex
@@ -22,6 +25,9 @@ def run_examples(page, folder):
     names = {}
     with chdir(folder):
         for language, code in examples(page):
+            if module := re.match(r"# (\w+\.py)\n", code):
+                (folder / module[1]).write_text(code)
+                continue
             if language == "python":
                 exec(code, names)
                 continue
