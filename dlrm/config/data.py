@@ -1,7 +1,8 @@
 """Settings for reading and encoding a log."""
 
 import codecs
-from typing import Annotated, Literal, Self
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, PositiveInt, field_validator, model_validator
 
@@ -11,6 +12,7 @@ Transform = Literal["log", "standard", "criteo", "none"]
 TimeTable = Literal["bucket", "hour", "weekday", "day"]
 TableRows = Annotated[int, Field(ge=1, lt=2**31 - 2)]
 Buckets = Annotated[int, Field(ge=0, le=4096)]
+DurationUnit = Literal["s", "ms", "us", "ns"]
 
 FEATURE_ROLES = ("categorical", "numeric", "lists", "timestamps")
 ROLES = (*FEATURE_ROLES, "ignore")
@@ -25,13 +27,17 @@ class ColumnConfig(Section):
     """0 gives the column a vocabulary where the others are hashed."""
     numeric_transform: Transform | None = None
     numeric_buckets: Buckets | None = None
+    list_separator: str | None = Field(default=None, min_length=1)
+    time_format: str | None = None
+    missing: list[str] | None = None
+    duration_unit: DurationUnit | None = None
 
 
 class DataConfig(Section):
     train: list[str] = []
-    """Files, folders or globs to train on, or one prepared store."""
+    """Files, folders, globs or URLs to train on, or one prepared store."""
     valid: list[str] = []
-    """Files, folders or globs to validate on. Without them, training rows are held out."""
+    """The same, to validate on. Without them, training rows are held out."""
     holdout: Literal["auto", "random", "tail"] = "auto"
     """Which rows are held out. `auto` is `tail` where a timestamp column is in order."""
     valid_fraction: float = Field(default=0.1, gt=0, lt=1)
@@ -45,6 +51,8 @@ class DataConfig(Section):
     """The label's value for a click, where it is not 1, true or yes."""
     weight: str | None = None
     """The column that holds each row's weight."""
+    features: list[str] = []
+    """The only columns to learn from. By default, all that are not in `ignore`."""
     categorical: list[str] = []
     """Columns that hold one id each."""
     numeric: list[str] = []
@@ -52,7 +60,7 @@ class DataConfig(Section):
     lists: list[str] = []
     """Columns that hold any number of ids each."""
     timestamps: list[str] = []
-    """Columns that hold ISO 8601 dates and times, or Unix times."""
+    """Columns that hold dates and times, or Unix times."""
     ignore: list[str] = []
     """Columns to leave out."""
 
@@ -60,12 +68,18 @@ class DataConfig(Section):
     """The columns' names, in order, for text files without a header."""
     delimiter: str | None = None
     """What separates a text file's fields. By default it is found among , tab ; and |."""
+    quoted: bool | None = None
+    """Whether quotes enclose fields. Unset, they do, and a doubtful pair is refused."""
     list_separator: str = Field(default="|", min_length=1)
-    """What joins a list's ids in text."""
+    """What joins a list's ids in text. Beside `|`, a column's own mark is found."""
+    missing: list[str] = []
+    """More words that stand for a missing number or time."""
     decimal: Literal[".", ","] | None = None
     """The decimal mark in delimited text. Unset, it is `.`, and a doubtful column is refused."""
     time_format: str | None = None
-    """A `strptime` format, such as `%d/%m/%Y`, for times that are not ISO 8601."""
+    """A `strptime` format, such as `%d/%m/%Y`, for times that are ambiguous or unusual."""
+    duration_unit: DurationUnit | None = None
+    """What a duration counts as a number. Columns of durations are found, and count seconds."""
     hex_ids: bool = False
     """Read ids that are stored as 32-bit integers as Criteo's text has them: 8 hex digits."""
     encoding: str = "utf-8"
@@ -119,8 +133,8 @@ class DataConfig(Section):
         """Whether a cut was asked for. Hashing makes none, which is what `min_count: 1` says."""
         return self.max_ids is not None or (self.min_count > 1 and bool(self.changed("min_count")))
 
-    def features(self) -> list[str]:
-        """The columns that are named as the model's inputs."""
+    def feature_columns(self) -> list[str]:
+        """The columns that have a role as the model's inputs."""
         return [name for role in FEATURE_ROLES for name in getattr(self, role)]
 
     def for_column(self, name: str) -> "DataConfig":
@@ -128,3 +142,11 @@ class DataConfig(Section):
         if name not in self.overrides:
             return self
         return self.model_copy(update=self.overrides[name].model_dump(exclude_none=True))
+
+    def with_overrides(self, found: Mapping[str, Mapping[str, Any]]) -> "DataConfig":
+        """These settings with more exceptions by column. None takes one away."""
+        overrides = dict(self.overrides)
+        for name, keys in found.items():
+            overrides[name] = overrides.get(name, ColumnConfig()).model_copy(update=keys)
+        kept = {name: own for name, own in overrides.items() if own.model_dump(exclude_none=True)}
+        return self.model_copy(update={"overrides": kept})

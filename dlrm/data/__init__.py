@@ -1,20 +1,23 @@
-"""From raw logs to batches: reading, encoding, storing, shuffling and generating."""
+"""From raw logs to batches, in four stages: `read`, `schema`, `encode` and `store`."""
 
-from dlrm.data.encoder import Encoder
-from dlrm.data.frames import to_table
-from dlrm.data.preparation import is_current, prepare
-from dlrm.data.samples import Samples
-from dlrm.data.scan import Scan
-from dlrm.data.settings import READING_KEYS
-from dlrm.data.store import Store, is_store
+from dlrm.data.encode.encoder import Encoder
+from dlrm.data.encode.scan import Scan
+from dlrm.data.read.frames import to_table
+from dlrm.data.schema.settings import READING_KEYS, RETRAINING_KEYS
+from dlrm.data.store.prepare import is_current, prepare
+from dlrm.data.store.samples import Samples
+from dlrm.data.store.store import Store, is_store
+from dlrm.data.store.unseen import UnseenRows
 from dlrm.data.synthetic import generate
 
 __all__ = [
     "READING_KEYS",
+    "RETRAINING_KEYS",
     "Encoder",
     "Samples",
     "Scan",
     "Store",
+    "UnseenRows",
     "generate",
     "is_current",
     "is_store",

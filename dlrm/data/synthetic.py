@@ -12,9 +12,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from pyarrow import csv
 
-from dlrm.data.cells import hex_text
-from dlrm.data.layout import CRITEO_COLUMNS, CRITEO_NUMERIC
+from dlrm.data.read.csv_dialect import CRITEO_COLUMNS, CRITEO_NUMERIC
+from dlrm.data.read.files import CODECS
+from dlrm.data.schema.column_parsers import hex_text
 from dlrm.data.threads import map_ahead
+from dlrm.durable import staged
 from dlrm.errors import DlrmError
 
 # fmt: off
@@ -30,19 +32,22 @@ _EFFECTIVE_IDS = 32
 _BLOCK_ROWS, _LOGIT_BINS = 32_768, 1 << 16
 
 
-def generate(path: str | Path, rows: int, seed: int = 0) -> float:
+def generate(path: str | Path, rows: int, seed: int = 0, force: bool = False) -> float:
     """Writes the log, and returns the AUC of the true probabilities on it (NaN for one class).
 
     The seed draws the rows. The model behind them is always the same.
     """
     if rows < 1 or seed < 0:
         raise DlrmError("the number of rows must be positive, and the seed not negative")
-    path = Path(path)
-    partial = path.with_name(f".partial.{path.name}")
+    path = Path(path).expanduser()
+    if not force and (path.exists() or path.is_symlink()):
+        raise DlrmError(f"{path} already exists: choose another name, or add --force to replace it")
+    if path.exists() and not path.is_file():
+        raise DlrmError(f"{path} is not a regular file")
     by_logit = np.zeros((2, _LOGIT_BINS), np.int64)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with _writing(partial) as (render, write):
+        with staged(path) as partial, _writing(partial, path) as (render, write):
 
             def make(start: int) -> tuple[Any, np.ndarray]:
                 generator = np.random.default_rng([seed, start])
@@ -53,23 +58,19 @@ def generate(path: str | Path, rows: int, seed: int = 0) -> float:
             for block, bins in map_ahead(make, range(0, rows, _BLOCK_ROWS)):
                 write(block)
                 by_logit += np.bincount(bins, minlength=by_logit.size).reshape(2, -1)
-        partial.replace(path)
     except OSError as error:
         raise DlrmError(f"cannot write {path}: {error}") from None
-    finally:
-        if partial.exists():
-            partial.unlink()
     others, clicks = by_logit.astype(float)
     pairs = others.sum() * clicks.sum()
     return float(clicks @ (np.cumsum(others) - others / 2) / pairs) if pairs else math.nan
 
 
 @contextmanager
-def _writing(path: Path) -> Iterator[tuple[Any, Any]]:
+def _writing(partial: Path, path: Path) -> Iterator[tuple[Any, Any]]:
     """A function that renders a table on any thread, and one that writes the result."""
     if path.suffix == ".parquet":
         schema = _draw_rows(np.random.default_rng(0), 1)[0].schema
-        with pq.ParquetWriter(path, schema) as writer:
+        with pq.ParquetWriter(partial, schema) as writer:
             yield (lambda table: table), writer.write_table
         return
     headed = ".csv" in path.suffixes[-2:]
@@ -82,7 +83,7 @@ def _writing(path: Path) -> Iterator[tuple[Any, Any]]:
         csv.write_csv(table, sink, options)
         return sink.getvalue()
 
-    with pa.output_stream(str(path), compression="detect") as stream:
+    with pa.output_stream(str(partial), CODECS.get(path.suffix[1:].lower())) as stream:
         if headed:
             stream.write(",".join(CRITEO_COLUMNS).encode() + b"\n")
         yield render, stream.write

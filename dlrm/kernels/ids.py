@@ -52,17 +52,24 @@ def _tidy(data: np.ndarray, start: int, stop: int) -> tuple[int, int, int, bool]
 
     Spaces around it and a whole number's `.0` are dropped. `True` and `FALSE` are lower-cased.
     """
-    while start < stop and data[start] <= _SPACE:
+    while start < stop and data[uint64(start)] <= _SPACE:
         start += 1
-    while start < stop and data[stop - 1] <= _SPACE:
+    while start < stop and data[uint64(stop - 1)] <= _SPACE:
         stop -= 1
     size = stop - start
-    if (size == 4 and _spells(data, start, _TRUE)) or (size == 5 and _spells(data, start, _FALSE)):
+    if (
+        size
+        and data[uint64(stop - 1)] | _LOWER_CASE == _E
+        and (
+            (size == 4 and _spells(data, start, _TRUE))
+            or (size == 5 and _spells(data, start, _FALSE))
+        )
+    ):
         return start, stop, _LOWER_CASE, False
-    if size > 4 and data[stop - 3] == _PLUS and data[stop - 4] | _LOWER_CASE == _E:
+    if size > 4 and data[uint64(stop - 3)] == _PLUS and data[stop - 4] | _LOWER_CASE == _E:
         return start, stop, 0, _digits_value(data, start, stop - 4, 1) >= 0
     dot = stop - 1
-    while dot > start and data[dot] == _ZERO:
+    while dot > start and data[uint64(dot)] == _ZERO:
         dot -= 1
     if start < dot < stop - 1 and data[dot] == _DOT:
         value = _digits_value(data, start, dot, 0)
@@ -192,9 +199,10 @@ def find_rows(
 
 
 @_kernel
-def tally(positions: np.ndarray, chosen: np.ndarray, counts: np.ndarray) -> None:
+def tally(positions: np.ndarray, sides: np.ndarray, counts: np.ndarray) -> None:
+    """Counts each position in its side's column of `counts`. A side of -1 is not counted."""
     for i, position in enumerate(positions):
-        counts[uint64(position)] += chosen[i]
+        counts[uint64(position), uint64(max(sides[i], 0))] += sides[i] >= 0
 
 
 @_kernel
@@ -235,15 +243,19 @@ def bucket_rows(values: np.ndarray, edges: np.ndarray) -> np.ndarray:
 
 
 @_kernel
-def copy_runs(
-    source: np.ndarray,
-    sources: np.ndarray,
-    target: np.ndarray,
-    targets: np.ndarray,
-    lengths: np.ndarray,
-) -> None:
-    """Copies `lengths[i]` values from `source[sources[i]:]` to `target[targets[i]:]`."""
+def gather(source: np.ndarray, places: np.ndarray, out: np.ndarray) -> None:
+    """`source.take(places, out=out)`, without widening and checking each place."""
+    for i, place in enumerate(places):
+        out[i] = source[uint64(place)]
+
+
+@_kernel
+def gather_runs(source: np.ndarray, starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    """`lengths[i]` values from `source[starts[i]:]` for each run, end to end."""
+    out, write = np.empty(lengths.sum(), source.dtype), 0
     for run, length in enumerate(lengths):
-        read, write = sources[run], targets[run]
+        read = starts[run]
         for i in range(length):
-            target[uint64(write + i)] = source[uint64(read + i)]
+            out[uint64(write + i)] = source[uint64(read + i)]
+        write += length
+    return out

@@ -4,6 +4,7 @@ import csv
 import io
 
 import numpy as np
+import pandas as pd
 
 from dlrm.data import Scan
 
@@ -60,3 +61,12 @@ def first_table(encoder, source):
 
 def vocabulary(encoder, table):
     return encoder.table_ids(table)["id"].to_pylist()
+
+
+def click_frame(rows=3000, seed=0):
+    """A log in which users and items matter, and in which hardly two rows are alike."""
+    random = np.random.default_rng(seed)
+    user, item = random.integers(100, size=rows), random.integers(50, size=rows)
+    clicked = random.logistic(size=rows) < np.sin(user) + np.cos(item) - 1
+    price = random.gamma(2, 10, rows).round(2)
+    return pd.DataFrame({"user_id": user, "item_id": item, "price": price, "y": clicked * 1})

@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from dlrm.config import DataConfig
 from dlrm.data import Encoder, Scan
 from dlrm.errors import DlrmError
 from tests.data.logs import (
@@ -50,7 +51,9 @@ def test_any_schema_encodes(fit, write, content, dense, bags):
 @pytest.mark.parametrize("transform", ["log", "standard", "criteo", "none"])
 def test_no_number_becomes_nan_or_huge(fit, write, transform):
     values = ["-5", "", "1e300", "-1e38", "inf", "-inf", "nan", "0", "1e-320", "7"]
-    path = write(as_csv([[1, value, 3, "inf"] for value in values], ["y", "a", "flat", "wild"]))
+    path = write(
+        as_csv([[n % 2, v, 3, "inf"] for n, v in enumerate(values)], ["y", "a", "flat", "wild"])
+    )
     store = fit(path, numeric_transform=transform)
     batch = next(store.train.batches(10))
     assert batch.dense.abs().max() <= 1e6
@@ -67,7 +70,9 @@ def test_criteos_transform_is_the_references(fit, write):
 
 def test_a_common_value_takes_one_bucket_and_leaves_the_rest_to_others(fit, write):
     values = [0] * 900 + list(range(1, 101))
-    store = fit(write(as_csv([[1, value] for value in values], ["y", "a"])), numeric_buckets=11)
+    store = fit(
+        write(as_csv([[n % 2, v] for n, v in enumerate(values)], ["y", "a"])), numeric_buckets=11
+    )
     sizes = np.bincount(next(store.train.batches(1000)).ids[:, 0])
     assert sizes.tolist() == [0, 900, *[10] * 10]
 
@@ -111,11 +116,13 @@ def test_unseen_ids_take_a_reserved_row_and_are_reported(fit, write):
     ]
 
 
-def test_fractions_where_training_had_whole_numbers_are_reported(fit, write):
+def test_a_point_where_training_had_whole_numbers_is_refused_if_it_may_mark_thousands(fit, write):
     encoder = fit(write("y,count,ratio\n1,1369,0.5\n0,,2\n")).encoder
-    scan = Scan(encoder, write("count,ratio\n1.369,0.25\n"), labelled=False)
-    assert len(list(scan)) == 1
-    assert "fractions in count, which" in scan.notes[0]
+    assert scanned(encoder, write("count,ratio\n1.5,1.369\n"))
+    path = write("count,ratio\n1.369,0.25\n")
+    with pytest.raises(DlrmError, match=r"column 'count'.*'1.369'.*data.decimal"):
+        scanned(encoder, path)
+    assert scanned(encoder, path, settings=DataConfig(decimal="."))
 
 
 def test_a_cut_keeps_the_most_frequent_ids_whatever_the_order_of_rows(fit, write):
@@ -173,8 +180,8 @@ def test_rows_as_dicts_encode_as_in_a_scan(shop, write):
     with ThreadPoolExecutor(4) as pool:
         assert samples_of(pool.map(lambda row: shop.encode_rows([row]), typed)) == expected
     assert len(shop.encode_rows([])) == 0
-    assert shop.is_row(typed[0])
-    assert not shop.is_row(typed[0] | {"price": [1, 2]})
+    assert len(shop.encode_rows(typed[0])) == 1
+    assert len(shop.encode_rows(typed[0] | {"price": [1, 2], "tags": "a"})) == 2
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dlrm.config import DataConfig
-from dlrm.data import Scan, delimited
+from dlrm.data import Scan
+from dlrm.data.read import text
 from dlrm.errors import DlrmError
 from tests.data.logs import COLUMNS, as_csv, samples_of, scanned, shop_rows
 
@@ -132,8 +133,10 @@ def test_folders_and_globs_are_read_in_natural_order(fit, write, clean, tmp_path
     for number, start in (1, 0), (2, 20), (10, 40):
         write(as_csv(ROWS[start : start + 20]), f"days/day_{number}")
     write("", "days/_SUCCESS")
+    other = write(as_csv(ROWS[:1]), "other.csv")
     for pattern in tmp_path / "days", tmp_path / "days" / "day_*":
-        assert fit(pattern).fingerprint == clean.fingerprint
+        train = fit(pattern, valid=[str(other)]).train
+        assert samples_of(train.batches(9)) == samples_of(clean.train.batches(9))
 
 
 @pytest.mark.parametrize(
@@ -175,13 +178,13 @@ def test_a_headerless_file_may_lack_its_label_when_scored(fit, write):
 
 
 def test_a_headerless_file_loses_its_title_but_not_a_sparse_first_row(fit, write):
-    store = fit(write("Export\n1,\n0,x\n"), columns=["y", "a"], valid=[])
-    assert len(store.train) + len(store.valid) == 2
-    assert "title or comment lines passed over: 1" in store.notes
+    store = fit(write("Export\n1,\n0,x\n"), columns=["y", "a"])
+    assert len(store.train) == 2
+    assert "title or comment lines passed over: 2" in store.notes
 
 
 def test_blank_rows_are_counted_but_a_lone_column_has_none(fit, write):
-    assert "blank rows passed over: 3" in fit(write("y,a\n1,x\n\n,\n \n0,z\n"), valid=[]).notes
+    assert "blank rows passed over: 6" in fit(write("y,a\n1,x\n\n,\n \n0,z\n")).notes
     encoder = fit(write("y,a\n1,x\n0,z\n")).encoder
     assert len(scanned(encoder, write("a\nx\n\nz\n"))) == 3
 
@@ -193,7 +196,9 @@ def test_a_first_row_of_dashes_is_data_where_other_rows_have_them(fit, write):
 
 def test_thousands_points_are_read_once_the_decimal_mark_is_stated(fit, write):
     def stored(values, **keys):
-        return fit(write("y;a\n" + "".join(f"1;{value}\n" for value in values)), **keys).fingerprint
+        return fit(
+            write("y;a\n" + "".join(f"{n % 2};{v}\n" for n, v in enumerate(values))), **keys
+        ).fingerprint
 
     pointed = ["1.369", "52", "12.040", "2.000"]
     assert stored(pointed, decimal=".") == stored([1.369, 52, 12.04, 2])
@@ -209,7 +214,8 @@ def test_thousands_points_are_read_once_the_decimal_mark_is_stated(fit, write):
 )
 def test_three_honest_decimals_are_fractions(fit, write, values):
     store = fit(
-        write(as_csv([[1, value] for value in values], ["y", "a"])), numeric_transform="none"
+        write(as_csv([[n % 2, v] for n, v in enumerate(values)], ["y", "a"])),
+        numeric_transform="none",
     )
     dense = [dense[0] for dense, *_ in samples_of(store.train.batches(9))]
     assert dense == pytest.approx(list(map(float, values)))
@@ -225,12 +231,14 @@ def test_a_lone_list_column_is_not_split_into_columns(fit, write):
 
 def test_any_text_survives_any_cut_into_chunks_and_is_kept_exactly(fit, write, monkeypatch):
     encoder = fit(write("y,a\n1,x\n0,z\n")).encoder
-    monkeypatch.setattr(delimited, "CHUNK_BYTES", 16)
+    monkeypatch.setattr(text, "CHUNK_BYTES", 16)
 
     @given(st.lists(st.text('07 ",\r\n|é', max_size=8), min_size=1, max_size=20))
     def check(notes):
         content = as_csv([["x", note] for note in notes], ["a", "note"], lineterminator="\r\n")
-        scan = Scan(encoder, write(content), labelled=False, keep=["note"])
+        scan = Scan(
+            encoder, write(content), labelled=False, keep=["note"], settings=DataConfig(quoted=True)
+        )
         assert [note for _, kept in scan for note in kept["note"].to_pylist()] == notes
 
     check()

@@ -11,7 +11,9 @@ import numpy as np
 import pytest
 
 from dlrm.config import load_config
-from dlrm.data import Store, generate, is_current, is_store, parts, prepare
+from dlrm.data import Store, generate, is_current, is_store, prepare
+from dlrm.data.encode import history
+from dlrm.data.store import spill
 from dlrm.errors import DlrmError
 from tests.data.logs import as_csv, samples_of, scanned, shop_rows
 
@@ -136,12 +138,12 @@ def test_a_second_job_in_the_same_folder_is_refused(config, write):
 def test_newer_and_damaged_stores_are_refused(config, tmp_path):
     out = prepare(config, tmp_path / "store").path
     os.truncate(out / "train" / "ids.bin", 8)
-    with pytest.raises(DlrmError, match=r"damaged.*ids.bin"):
+    with pytest.raises(DlrmError, match=r"damaged.*train/"):
         Store.open(out)
     manifest = json.loads((out / "store.json").read_text())
-    (out / "store.json").write_text(json.dumps(manifest | {"format_version": 2}))
+    (out / "store.json").write_text(json.dumps(manifest | {"format_version": 99}))
     for attempt in lambda: Store.open(out), lambda: prepare(config, out):
-        with pytest.raises(DlrmError, match=r"format version 2.*upgrade"):
+        with pytest.raises(DlrmError, match=r"format 99.*upgrade"):
             attempt()
 
 
@@ -149,9 +151,11 @@ KILLED_AT_THE_SECOND_FILE = """
 import os, pathlib, sys
 from dlrm.config import load_config
 from dlrm.data import prepare
+from dlrm.data.store import spill
+spill.PART_BYTES = 1
 blocks = []
 def watch(event, arguments):
-    if event == "open" and str(arguments[0]).endswith("blocks"):
+    if event == "open" and str(arguments[0]).endswith("columns") and arguments[1] == "w":
         blocks.append(arguments[0])
         if len(blocks) == 2:
             os.kill(os.getpid(), 9)
@@ -173,16 +177,19 @@ def test_a_killed_job_is_incomplete_and_its_rerun_keeps_finished_files(
     with pytest.raises(DlrmError, match="unfinished"):
         Store.open(out)
     config = load_config(None, {"data.train": str(days), "data.label": "y"})
-    unbroken, parsed, parser = prepare(config, tmp_path / "unbroken"), [], parts.Parser
-    monkeypatch.setattr(parts, "Parser", lambda *a, **k: parsed.append(a[1]) or parser(*a, **k))
+    unbroken, parsed, parse = prepare(config, tmp_path / "unbroken"), [], spill.Parser.parse
+    monkeypatch.setattr(spill, "PART_BYTES", 1)
+    monkeypatch.setattr(spill.Parser, "parse", lambda *a: parsed.append(a[1].where(0)) or parse(*a))
     assert samples_of(prepare(config, out).train.batches(9)) == samples_of(
         unbroken.train.batches(9)
     )
-    assert parsed == [str(days / "2.csv")]
+    assert parsed == [f"{days}/2.csv, line 2"]
     assert not (out / "parts").exists()
 
 
-def test_memory_does_not_grow_with_the_rows_when_hashing(fit, write):
+def test_memory_does_not_grow_with_the_rows_when_hashing(fit, write, monkeypatch):
+    monkeypatch.setattr(history, "SKETCH_ROWS", 50_000)
+
     def peak(files):
         paths = [write(content, f"{n}.csv") for n in range(files)]
         tracemalloc.start()
@@ -193,7 +200,7 @@ def test_memory_does_not_grow_with_the_rows_when_hashing(fit, write):
 
     content = "y,a\n" + "".join(f"{n % 2},u{n}\n" for n in np.arange(50_000))
     peak(1)
-    assert peak(16) < 1.3 * peak(2)
+    assert peak(32) < 1.3 * peak(8)
 
 
 def test_notes_stay_few_however_many_columns_are_left_out(fit, write):

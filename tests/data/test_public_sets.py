@@ -6,6 +6,7 @@ import pytest
 
 from dlrm.config import DataConfig, load_config
 from dlrm.data import Scan, prepare
+from dlrm.errors import DlrmError
 from tests.data.logs import scanned
 
 CONFIGS = Path(__file__).parents[2] / "configs"
@@ -39,9 +40,8 @@ def test_movielens_needs_only_its_label(shared, fit):
 def test_criteos_text_and_its_parquet_copy_agree_or_say_why_not(shared, fit):
     folder = shared / "data/criteo-terabyte"
     encoder = fit(folder / "day_0", label=None).encoder
-    scan = Scan(encoder, folder / "day_11.parquet", labelled=True)
-    assert sum(len(batch) for batch, _ in scan) == 2999
-    assert "data.hex_ids=true" in scan.notes[-1]
+    with pytest.raises(DlrmError, match=r"data\.hex_ids=true"):
+        scanned(encoder, folder / "day_11.parquet")
     settings = DataConfig(hex_ids=True)
     text, copy = (
         scanned(encoder, folder / name, labelled=True, settings=settings)
@@ -52,5 +52,6 @@ def test_criteos_text_and_its_parquet_copy_agree_or_say_why_not(shared, fit):
 
 def test_training_on_criteos_text_and_its_parquet_copy_says_why_their_ids_differ(shared, fit):
     files = [shared / "data/criteo-terabyte" / name for name in ("day_11", "day_11.parquet")]
-    assert "data.hex_ids=true" in fit(files, label=None).notes[0]
+    with pytest.raises(DlrmError, match=r"data\.hex_ids=true"):
+        fit(files, label=None)
     assert fit(files, label=None, hex_ids=True).notes == []

@@ -4,7 +4,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from dlrm.data import roles
+from dlrm.data.schema import infer
 from dlrm.errors import DlrmError
 from tests.data.logs import as_csv, scanned, shop_rows, vocabulary
 
@@ -100,23 +100,13 @@ def test_keywords_that_nearly_match_stay_apart_with_a_note(fit, write, twin):
     assert store.notes == [f"genre holds both 'Drama' and {twin!r}, which are different ids"]
 
 
-def test_a_word_that_turns_numbers_into_ids_is_named(fit, write):
-    store = fit(write(log_of("income", [*range(30), *["unknown"] * 9])))
-    assert "income is read as ids, since it holds 'unknown'" in store.notes[0]
-
-
-def test_a_time_that_only_clicks_have_is_reported(fit, write):
-    store = fit(write(log_of("attributed_time", ["", "2017-11-07 09:30:38"] * 30)))
-    assert "attributed_time has a value only where the label is 1" in store.notes[0]
-
-
 @pytest.mark.parametrize(
     ("early", "late", "role"),
     [("12", "A12", "categorical"), ("", "1.5", "numeric"), ("a", "a|b", "lists")],
 )
 @pytest.mark.parametrize("skip", [False, True])
 def test_inferred_roles_hold_for_the_whole_input(fit, write, monkeypatch, early, late, role, skip):
-    monkeypatch.setattr(roles, "_SAMPLE_ROWS", 100)
+    monkeypatch.setattr(infer, "_SAMPLE_ROWS", 100)
     files = [write(log_of("x", [early] * 900), "1.csv"), write(log_of("x", [late] * 100), "2.csv")]
     store = fit(files, skip_bad_rows=skip)
     assert (role_of(store, "x"), len(store.train)) == (role, 1000)
@@ -132,7 +122,7 @@ def test_a_column_with_a_new_id_in_each_row_is_left_out_unless_named(fit, write,
 
 
 def test_ids_that_repeat_only_late_are_kept(fit, write, monkeypatch):
-    monkeypatch.setattr(roles, "_SAMPLE_ROWS", 50)
+    monkeypatch.setattr(infer, "_SAMPLE_ROWS", 50)
     days = [write(log_of("who", [f"u{n}" for n in range(100)]), f"{day}.csv") for day in "12"]
     assert len(vocabulary(fit(days).encoder, "who")) == 100
 
@@ -186,7 +176,11 @@ def test_columns_that_hold_neither_ids_nor_numbers_are_left_out(fit, tmp_path):
         ({"overrides": {"price": {"min_count": 2}}}, "min_count for 'price'.*no effect"),
         ({"hash_rows": 9, "max_ids": 5}, "no effect beside data.hash_rows"),
         ({"hash_rows": 9, "overrides": {"city": {"min_count": 2}}}, "'city', which is hashed"),
-        ({"positive": "click"}, "no training row's label is 'click'"),
+        ({"positive": "click"}, "'1' looks like a click, but data.positive is 'click'"),
+        ({"positive": "5"}, "no training row's label is '5'"),
+        ({"features": ["prize"]}, "no column 'prize'"),
+        ({"features": ["y", "city"]}, "disagree on y"),
+        ({"features": ["city"], "numeric": ["price"]}, "disagree on price"),
         ({"holdout": "tail"}, "no effect beside data.valid"),
         ({"weight": "price"}, "column 'price'.*is not a weight"),
     ],

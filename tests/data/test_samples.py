@@ -6,8 +6,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dlrm.data import Samples, samples
-from dlrm.data.rows import Rows
+from dlrm.data import Samples
+from dlrm.data.encode.rows import Rows
+from dlrm.data.store import samples
 from tests.data.logs import as_csv, samples_of, shop_rows
 
 

@@ -37,7 +37,7 @@ def test_the_best_auc_is_that_of_the_true_probabilities(tmp_path):
 def test_seeds_draw_other_rows_from_the_same_model(tmp_path):
     rates = []
     for seed in 0, 1:
-        generate(tmp_path / "log.parquet", 40_000, seed)
+        generate(tmp_path / "log.parquet", 40_000, seed, force=True)
         by_id = pd.read_parquet(tmp_path / "log.parquet").groupby("C6")["label"]
         rates.append(by_id.mean())
     assert 0.7 < rates[0].corr(rates[1]) < 1

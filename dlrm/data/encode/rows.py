@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -23,6 +23,14 @@ class Rows(NamedTuple):
     labels: np.ndarray | None = None
     weights: np.ndarray | None = None
 
+    @classmethod
+    def joined(cls, blocks: Sequence[Rows]) -> Rows:
+        arrays: list[Any] = [
+            a[0] if a[0] is None else np.concatenate(a) for a in zip(*blocks, strict=True)
+        ]
+        rows = cls(*arrays)
+        return rows if rows.lengths is None else rows._replace(starts=_starts(rows.lengths))
+
     def take(self, rows: np.ndarray) -> Rows:
         """A copy of the given rows."""
         dense, lengths, labels, weights = (
@@ -32,9 +40,8 @@ class Rows(NamedTuple):
         assert dense is not None
         if lengths is None or self.starts is None:
             return Rows(dense, self.ids.take(rows, axis=0), None, None, labels, weights)
-        ids, starts, sizes = _room_for(lengths)
-        _copy_runs(self.ids, self.starts[rows], ids, starts, sizes)
-        return Rows(dense, ids, lengths, starts, labels, weights)
+        ids = gather_runs(self.ids, self.starts[rows], sizes := lengths.sum(axis=1))
+        return Rows(dense, ids, lengths, sizes.cumsum() - sizes, labels, weights)
 
     def batch(self, start: int = 0, stop: int | None = None) -> Batch:
         """A view of consecutive rows."""
@@ -56,23 +63,19 @@ class Rows(NamedTuple):
 def join_columns(
     dense: Sequence[np.ndarray],
     singles: Sequence[np.ndarray],
-    bags: Sequence[tuple[np.ndarray, np.ndarray]],
+    bag_lengths: np.ndarray,
+    items: np.ndarray,
 ) -> Rows:
-    """Rows from groups of [columns, rows], and from each list column's lengths and ids."""
+    """Rows from groups of [columns, rows], and from the list columns' lengths and ids."""
     values, ids = _transposed(dense, np.float32), _transposed(singles, np.int32)
-    if not bags:
+    if not len(bag_lengths):
         return Rows(values, ids)
     rows, width = ids.shape
-    lengths = np.ones((rows, width + len(bags)), np.int32)
-    for n, (sizes, _) in enumerate(bags):
-        lengths[:, width + n] = sizes
-    flat, starts, _ = _room_for(lengths)
-    cursor = starts.copy()
-    for sizes, items in [(np.full(rows, width), ids.ravel()), *bags]:
-        sizes = sizes.astype(np.int64)
-        _copy_runs(items, np.cumsum(sizes) - sizes, flat, cursor, sizes)
-        cursor += sizes
-    return Rows(values, flat, lengths, starts)
+    lengths = np.hstack([np.ones((rows, width), np.int32), bag_lengths.T])
+    sizes = np.vstack([np.full(rows, width), bag_lengths], dtype=np.int64)
+    starts = sizes.cumsum().reshape(sizes.shape) - sizes
+    flat = gather_runs(np.append(ids, items), starts.T.ravel(), sizes.T.ravel())
+    return Rows(values, flat, lengths, _starts(lengths))
 
 
 def _transposed(groups: Sequence[np.ndarray], dtype: type) -> np.ndarray:
@@ -80,15 +83,15 @@ def _transposed(groups: Sequence[np.ndarray], dtype: type) -> np.ndarray:
     return columns.T.copy()
 
 
-def _room_for(lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Space for these bags' ids, and each row's start and size in it."""
+def _starts(lengths: np.ndarray) -> np.ndarray:
     sizes = lengths.sum(axis=1, dtype=np.int64)
-    return np.empty(sizes.sum(), np.int32), np.cumsum(sizes) - sizes, sizes
+    return sizes.cumsum() - sizes
 
 
-def _copy_runs(source: np.ndarray, *arguments: np.ndarray) -> None:
-    from dlrm.kernels import ids
+def gather_runs(ids: np.ndarray, starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    """`ids[start : start + length]` for each run, end to end."""
+    from dlrm.kernels.ids import gather_runs
 
-    source = source.view()
-    source.flags.writeable = False  # As a store's are, so that the kernel compiles once.
-    ids.copy_runs(source, *arguments)
+    ids = ids.view()
+    ids.flags.writeable = False  # As a store's are, so that the kernel compiles once.
+    return gather_runs(ids, starts, lengths.astype(np.int64, copy=False))

@@ -6,7 +6,8 @@ import functools
 import hashlib
 import json
 import math
-from collections.abc import Mapping, Sequence
+import zlib
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -15,14 +16,18 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from dlrm.config.data import ROLES, DataConfig
-from dlrm.data.blocks import brief, fold
-from dlrm.data.frames import is_one_bag, is_scalar
-from dlrm.data.manifest import opening, read_manifest, write_manifest
-from dlrm.data.numeric import Scale, Scales
-from dlrm.data.parsing import SECONDS_A_DAY, Parsed, Parser, single_tables
-from dlrm.data.rows import Rows, join_columns
-from dlrm.data.vocabulary import RESERVED_ROWS, IdTable, Vocabularies
+from dlrm.data.encode.history import History, Sketch
+from dlrm.data.encode.numeric import Scale, Scales
+from dlrm.data.encode.parser import MENDED, SECONDS_A_DAY, Columns, Parser, single_tables
+from dlrm.data.encode.rows import Rows, join_columns
+from dlrm.data.encode.vocabulary import RESERVED_ROWS, IdTable, Vocabularies
+from dlrm.data.manifest import opening, read_manifest, signature, write_manifest
+from dlrm.data.read.names import brief
+from dlrm.data.read.source import Source
+from dlrm.data.schema.infer import with_date_orders
+from dlrm.data.schema.times import ANY_UNIX_TIME, LEAST_UNIX_TIME
 from dlrm.errors import DlrmError
+from dlrm.notes import log
 
 if TYPE_CHECKING:
     from dlrm.batch import Batch, InputShape
@@ -38,17 +43,18 @@ class Encoder:
     """
 
     def __init__(
-        self, settings: DataConfig, scales: Sequence[Scale], vocabularies: Vocabularies
+        self,
+        settings: DataConfig,
+        scales: Sequence[Scale],
+        vocabularies: Vocabularies,
+        history: History | None,
     ) -> None:
-        self.settings, self.vocabularies = settings, vocabularies
+        self.settings, self.vocabularies, self.history = settings, vocabularies, history
         self.scales = list(scales)
         self._numbers = Scales(scales[: len(settings.numeric)])
         self._times = Scales(scales[len(settings.numeric) :])
         self._cycles = [kind for kind in _CYCLES if kind in settings.timestamp_tables]
         self._singles = len(single_tables(settings))
-        self._parser_for = functools.lru_cache(64)(
-            lambda columns: Parser(settings, "the row", columns, labelled=False)
-        )
         derived = [
             IdTable(f"{scale.name}:bucket", len(scale.edges or []) + 2, False)
             for scale in self._numbers.bucketed + self._times.bucketed
@@ -91,42 +97,41 @@ class Encoder:
             if names
         )
 
-    def is_row(self, values: Mapping[str, Any]) -> bool:
-        """Whether this is one row rather than columns: only list columns hold sequences."""
-        lists = {fold(name) for name in self.settings.lists}
-        return all(
-            is_scalar(value) or (fold(str(name)) in lists and is_one_bag(value))
-            for name, value in values.items()
-        )
+    def is_row(self, values: Any) -> bool:
+        return False
 
-    def encode_rows(self, rows: Sequence[Mapping[str, Any]]) -> Batch:
-        """What `Scan` gives for these rows, at a fraction of its cost where they are few."""
-        columns = tuple(dict.fromkeys(str(name) for row in rows for name in row))
-        parser = self._parser_for(columns if rows else tuple(self.settings.features()))
-        parsed = parser.parse_rows(rows)
-        return self.assemble(parsed.numbers, parsed.seconds, *self.find_rows(parsed)).batch()
+    def encode_rows(self, rows: Any) -> Batch:
+        """Rows in memory, in any form that `predict` takes, as one batch."""
+        source = Source.of(rows, self.settings, self.settings.feature_columns())
+        parser = Parser(with_date_orders(self.settings, source), labelled=False)
+        spelling = source.match(parser.wanted)
+        parsed = [parser.parse(make(), spelling) for make in source.blocks([*spelling.values()])]
+        for note in (note for each in parsed for note in each.dropped.notes(MENDED)):
+            log.warning("%s", note)
+        return Rows.joined([self.assemble(self.look_up(p.columns)) for p in parsed]).batch()
 
-    def find_rows(self, parsed: Parsed) -> tuple[np.ndarray, list[tuple[np.ndarray, np.ndarray]]]:
-        """The rows of the single ids, and each list column's lengths and rows."""
-        bags = [
-            (lengths, self.vocabularies.rows(items.keys[None], table)[0])
-            for table, (lengths, items) in enumerate(parsed.bags, self._singles)
-        ]
-        return self.vocabularies.rows(parsed.singles.keys), bags
+    def look_up(self, columns: Columns) -> Columns:
+        """With table rows in place of the ids' keys."""
+        lists = enumerate(columns.by_table()[self._singles :] if self.settings.lists else [])
+        items = [self.vocabularies.rows(keys[None], self._singles + n)[0] for n, (_, keys) in lists]
+        ids = self.vocabularies.rows(columns.ids)
+        return columns._replace(ids=ids, items=np.concatenate([ids.ravel()[:0], *items]))
 
-    def assemble(
-        self,
-        numbers: np.ndarray,
-        seconds: np.ndarray,
-        singles: np.ndarray,
-        bags: Sequence[tuple[np.ndarray, np.ndarray]],
-    ) -> Rows:
-        dense, ids = [self._numbers.dense(numbers)], [singles, self._numbers.buckets(numbers)]
+    def assemble(self, columns: Columns) -> Rows:
+        """From columns whose ids are table rows."""
+        numbers, seconds = columns.numbers, columns.seconds
+        dense, ids = [self._numbers.dense(numbers)], [columns.ids, self._numbers.buckets(numbers)]
         if len(seconds):
             dense.append(self._times.dense(seconds))
             ids.append(self._times.buckets(seconds))
             ids += [_cycle_rows(seconds, *_CYCLES[kind]) for kind in self._cycles]
-        return join_columns(dense, ids, bags)
+        rows = join_columns(dense, ids, columns.lengths, columns.items)
+        labelled = len(columns.labels) == len(rows.dense)
+        weighted = self.settings.weight and len(columns.weights) == len(rows.dense)
+        return rows._replace(
+            labels=columns.labels if labelled else None,
+            weights=columns.weights if weighted else None,
+        )
 
     def table_ids(self, table_name: str) -> pa.Table:
         """The raw ids of a table that has a vocabulary, each with its row."""
@@ -140,32 +145,52 @@ class Encoder:
         return [table.name for table in self.vocabularies.tables if not table.hashed]
 
     def extends(self, base: Encoder) -> bool:
-        """Whether each of `base`'s rows and dense values means the same here."""
+        """Whether the dense values mean the same as in `base`, and no id has changed its row."""
 
         def layout(encoder: Encoder) -> list[Any]:
             sizes = [table.hashed and table.rows for table in encoder.vocabularies.tables]
             return [encoder.scales, [table.name for table in encoder.tables], sizes]
 
-        pairs = (
-            (base.vocabularies.entries(n).keys, self.vocabularies.entries(n).keys)
-            for n in range(len(base.vocabularies.tables))
-        )
-        return layout(self) == layout(base) and all(
-            np.array_equal(old, new[: len(old)]) for old, new in pairs
-        )
+        def keeps_rows(table: int) -> bool:
+            old, new = (encoder.vocabularies.entries(table).keys for encoder in (base, self))
+            return len(new) >= len(old) and not np.isin(old[old != new[: len(old)]], new).any()
+
+        tables = range(len(self.vocabularies.tables))
+        return layout(self) == layout(base) and all(map(keeps_rows, tables))
+
+    def new_rows(self, base: Encoder) -> dict[str, np.ndarray]:
+        """By table, the rows that `base` lacks, or that it had given to other ids."""
+        found = {}
+        for n, table in enumerate(self.vocabularies.tables):
+            old, new = (encoder.vocabularies.entries(n).keys for encoder in (base, self))
+            taken = np.flatnonzero(old != new[: len(old)])
+            found[table.name] = np.append(taken, np.arange(len(old), len(new))) + RESERVED_ROWS
+        return {name: rows for name, rows in found.items() if len(rows)}
 
     def digest(self) -> bytes:
         """Of what was fitted, and not of how the files were read."""
         fitted = json.dumps([self.scales, self.tables, self.settings.negative_rate]).encode()
         return hashlib.sha256(fitted + self.vocabularies.arrays["keys"].tobytes()).digest()
 
+    def lineage(self) -> str:
+        """Of all that a store takes over from this encoder."""
+        sketches = self.history[1:] if self.history else []
+        return signature(self.digest().hex(), [zlib.crc32(each.hashes.data) for each in sketches])
+
     def save(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
-        self.vocabularies.save(folder)
+        arrays, history = dict(self.vocabularies.arrays), None
+        if self.history:
+            unhashed, latest, earlier = self.history
+            arrays |= {"latest_rows": latest.hashes, "earlier_rows": earlier.hashes}
+            history = {"unhashed": unhashed, "latest": latest.limit, "earlier": earlier.limit}
+        for name, array in arrays.items():
+            np.save(folder / f"{name}.npy", array)
         content = {
             "settings": self.settings.model_dump(mode="json"),
             "dense": [scale._asdict() for scale in self.scales],
             "id_tables": [table._asdict() for table in self.vocabularies.tables],
+            "history": history,
         }
         write_manifest(folder / _MANIFEST, content)
 
@@ -173,12 +198,23 @@ class Encoder:
     def load(cls, folder: Path) -> Encoder:
         with opening(folder, "encoder"):
             content = read_manifest(folder / _MANIFEST)
+            settings = DataConfig.model_validate(content["settings"])
+            scales = [Scale(**scale) for scale in content["dense"]]
+            # Copy-on-write only so that Numba sees one array type. Nothing writes to them.
+            arrays = {file.stem: np.asarray(np.load(file, "c")) for file in folder.glob("*.npy")}
+            if history := content.get("history"):
+                sketches = (
+                    Sketch(arrays.pop(f"{n}_rows"), history[n]) for n in ("latest", "earlier")
+                )
+                history = History(history["unhashed"], *sketches)
+            else:  # Format 1 took any number for a Unix time, and did not say when ids were seen.
+                arrays["ages"] = np.zeros(len(arrays["keys"]), np.int32)
+                small = [s.name for s in scales if s.center - s.limit * s.spread < LEAST_UNIX_TIME]
+                small = [name for name in settings.timestamps if name in small]
+                unix = {} if settings.time_format else {"time_format": ANY_UNIX_TIME}
+                settings = settings.with_overrides(dict.fromkeys(small, unix))
             tables = [IdTable(**table) for table in content["id_tables"]]
-            return cls(
-                DataConfig.model_validate(content["settings"]),
-                [Scale(**scale) for scale in content["dense"]],
-                Vocabularies.load(tables, folder),
-            )
+            return cls(settings, scales, Vocabularies(tables, arrays), history)
 
     def export(self, folder: Path) -> None:
         """Writes JSON and Parquet from which encoding can be redone without this package."""
@@ -194,8 +230,12 @@ class Encoder:
                 pq.write_table(self.table_ids(name), folder / file)
             table = {"name": name, "column": column, "reads": reads, "rows": rows}
             tables.append(table | {"hashed": hashed, "vocabulary": file})
+        marks = {
+            name: self.settings.for_column(name).list_separator for name in self.settings.lists
+        }
         content = {
             "list_separator": self.settings.list_separator,
+            "list_separators": marks,
             "timestamps": self.settings.timestamps,
             "logit_offset": self.logit_offset,
             "dense": [scale._asdict() for scale in self.scales],

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from dlrm.data.chance import shuffled
-from dlrm.data.rows import Rows
+from dlrm.data.encode.rows import Rows
+from dlrm.data.rng import shuffled
 from dlrm.data.threads import cores, map_ahead
 
 if TYPE_CHECKING:
@@ -32,11 +32,20 @@ class Samples:
     def __len__(self) -> int:
         return len(self._rows.dense)
 
+    def spread(self, count: int) -> Rows:
+        """Up to `count` rows from all over."""
+        return self._rows.take(np.arange(0, len(self), -(-len(self) // count) or 1))
+
     def batches(
-        self, batch_size: int, start: int = 0, shuffle: tuple[int, int] | None = None
+        self,
+        batch_size: int,
+        start: int = 0,
+        shuffle: tuple[int, int] | None = None,
+        edit: Callable[[Rows, int], None] | None = None,
     ) -> Generator[Batch, None, None]:
         """One pass, less its first `start` rows. `shuffle` is (seed, epoch), and fixes the order.
 
+        `edit` may change copies of the rows, and is told the first one's position in the pass.
         The next few megabytes are gathered in the background while these are in use.
         """
         order = _Shuffle(len(self), shuffle, self._request).rows if shuffle else np.arange
@@ -45,6 +54,8 @@ class Samples:
 
         def gather(first: int) -> list[Batch]:
             rows = self._rows.take(order(first, min(first + span, len(self))))
+            if edit:
+                edit(rows, first)
             return [rows.batch(n, n + batch_size) for n in range(0, len(rows.dense), batch_size)]
 
         threads = 2 if cores() >= 4 else 1

@@ -2,17 +2,15 @@
 
 import threading
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
-from dlrm.data.cells import buffers, plain
+from dlrm.data.schema.column_parsers import buffers, plain
 
-RESERVED_ROWS = 2
+UNKNOWN_ROW, RESERVED_ROWS = 1, 2
 """Row 0 is for missing ids, and row 1 for unknown and rare ones."""
-_ARRAYS = ("keys", "slots", "text", "text_offsets")
 
 
 class IdTable(NamedTuple):
@@ -34,19 +32,6 @@ class Entries(NamedTuple):
 
     def take(self, positions: np.ndarray) -> "Entries":
         return Entries(self.keys[positions], self.text.take(positions))
-
-
-def spelling_warning(column: str, integers_in: str, text_in: str, ids: pa.Array) -> list[str]:
-    """For a column of integers, a note if these ids of it from elsewhere are mostly not."""
-    some = [word for word in ids[:20].to_pylist() if word]
-    words = [word for word in some if not word.lstrip("-").isdigit()]
-    if 2 * len(words) <= len(some):
-        return []
-    return [
-        f"warning: {column} holds integers in {integers_in}, but text such as {words[0]!r} in "
-        f"{text_in}. Ids are compared as text: write them the same way in both, or set "
-        "data.hex_ids=true if that text is these integers in hexadecimal"
-    ]
 
 
 class Dictionary:
@@ -72,12 +57,21 @@ class Dictionary:
                 self._text.append(_strings(*ids.copy_ids(*buffers(text), firsts)))
         return positions
 
-    def entries(self) -> Entries:
-        return Entries(self._keys[: self._count], pa.concat_arrays(self._text))
+    def __len__(self) -> int:
+        return self._count
+
+    @property
+    def keys(self) -> np.ndarray:
+        return self._keys[: self._count]
+
+    def entries(self, start: int = 0) -> Entries:
+        """The ids from a position on."""
+        text = pa.chunked_array(self._text).slice(start)
+        return Entries(self.keys[start:], plain(text))
 
 
 class Vocabularies:
-    """All the id tables' lookups in four flat arrays, which are mapped from disk as they are."""
+    """All the id tables' lookups in a few flat arrays, which are mapped from disk as they are."""
 
     def __init__(self, tables: Sequence[IdTable], arrays: Mapping[str, np.ndarray]) -> None:
         self.tables, self.arrays = list(tables), arrays
@@ -92,25 +86,21 @@ class Vocabularies:
             raise ValueError("the vocabularies do not match their tables")
 
     @classmethod
-    def build(cls, tables: Sequence[IdTable], entries: Sequence[Entries]) -> "Vocabularies":
-        """`entries` are the ids of each table that is not hashed, in the order of their rows."""
-        slots = [_index(each.keys, len(each.keys))[0] for each in entries]
-        entries = [Entries.none(), *entries]
+    def build(
+        cls, tables: Sequence[IdTable], known: Sequence[tuple[Entries, np.ndarray]]
+    ) -> "Vocabularies":
+        """`known` has the ids and ages of each table that is not hashed, in the order of rows."""
+        sizes = (len(ages) + RESERVED_ROWS for _, ages in known)
+        tables = [table if table.hashed else table._replace(rows=next(sizes)) for table in tables]
+        slots = [np.empty(0, np.int32), *(_index(e.keys, len(e.keys))[0] for e, _ in known)]
+        entries, ages = zip((Entries.none(), np.empty(0, np.int32)), *known, strict=True)
         text, offsets = buffers(pa.concat_arrays([plain(each.text) for each in entries]))
-        keys = np.concatenate([each.keys for each in entries])
-        all_slots = np.concatenate([np.empty(0, np.int32), *slots])
-        return cls(tables, dict(zip(_ARRAYS, [keys, all_slots, text, offsets], strict=True)))
-
-    @classmethod
-    def load(cls, tables: Sequence[IdTable], folder: Path) -> "Vocabularies":
-        # Copy-on-write only so that Numba sees one array type. Nothing writes to them.
-        return cls(tables, {n: np.asarray(np.load(folder / f"{n}.npy", "c")) for n in _ARRAYS})
-
-    def save(self, folder: Path) -> None:
-        for name, array in self.arrays.items():
-            path = folder / f"{name}.npy"
-            path.unlink(missing_ok=True)  # Someone may have the old file mapped.
-            np.save(path, array)
+        arrays = {
+            "keys": np.concatenate([each.keys for each in entries]),
+            "slots": np.concatenate(slots),
+            "ages": np.concatenate(ages),
+        }
+        return cls(tables, arrays | {"text": text, "text_offsets": offsets})
 
     def rows(self, keys: np.ndarray, first_table: int = 0) -> np.ndarray:
         """The rows of `keys` [tables, ids], for consecutive tables."""
@@ -123,6 +113,10 @@ class Vocabularies:
         start, stop = self._spans[table, 3:]
         text = _strings(self.arrays["text"], self.arrays["text_offsets"][start : stop + 1])
         return Entries(self.arrays["keys"][start:stop], text)
+
+    def ages(self, table: int) -> np.ndarray:
+        """For each id, how many runs ago it was last seen."""
+        return self.arrays["ages"][slice(*self._spans[table, 3:])]
 
 
 def _slot_count(room: int) -> int:

@@ -1,15 +1,21 @@
-"""Reads one column's cells as ids, lists, numbers, times or labels, whatever their Arrow type."""
+"""Reads one column's cells as ids, lists, numbers or labels, whatever their Arrow type."""
 
 import math
 import re
-from collections.abc import Callable
-from datetime import UTC, datetime
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-MISSING_WORDS = ("", "na", "n/a", "nan", "nat", "null", "none", "?", "-", r"\n", "#n/a", "<na>")
+from dlrm.config import DataConfig
+from dlrm.data.read.frames import spell
+
+# Also a run of marks, such as `?` or dashes, and a spreadsheet's errors.
+PLACEHOLDER = (
+    r"(?i)^(n[./]?a\.?|nan|nat|[(<]?(null|none|na)[)>]?|nil|\\n|unknown|missing|undefined"
+    r"|[-?.*_/ \x{2010}-\x{2015}\x{2212}\x{2026}]*|#(n/a|div/0!|value!|num!|null!|ref!))$"
+)
 INEXACT_ID = (
     "is an id stored as a float too large to be exact, so different ids may have merged. "
     "Export the column as text or as integers"
@@ -17,7 +23,8 @@ INEXACT_ID = (
 THOUSANDS_POINTS = r"^-?[1-9]\d{0,2}(\.\d{3})+(,\d+)?$"
 _TRUTH = {"true": 1.0, "yes": 1.0, "t": 1.0, "y": 1.0, "false": 0, "no": 0, "f": 0, "n": 0}
 _HEX_PAIRS = np.frombuffer(bytes(range(256)).hex().encode(), np.uint16)
-_LAST_SECOND = 253_402_300_799  # of the year 9999
+_PLAIN_NUMBER = r"^-?(\d+\.?\d*|\.\d+)([eE][-+]?\d{1,2})?$"
+_UNITS_A_SECOND = {"s": 1, "ms": 1e3, "us": 1e6, "ns": 1e9}
 
 
 class BadCellsError(Exception):
@@ -37,16 +44,14 @@ def is_list(kind: pa.DataType) -> bool:
 
 
 def plain(column: pa.Array | pa.ChunkedArray) -> pa.Array:
-    """One array, without dictionary encoding."""
+    """One array, without dictionary encoding, and of a type that rows can be taken from."""
     if isinstance(column, pa.ChunkedArray):
         column = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
     if isinstance(column, pa.ExtensionArray):
         return column.storage
-    if pa.types.is_dictionary(column.type):
-        words = column.dictionary
-        words = words.cast(pa.string()) if pa.types.is_string_view(words.type) else words
-        return words.take(column.indices)
-    return column
+    if isinstance(column, pa.DictionaryArray):
+        return plain(column.dictionary).take(column.indices)
+    return column.cast(pa.string()) if isinstance(column, pa.StringViewArray) else column
 
 
 def buffers(text: pa.Array) -> tuple[np.ndarray, np.ndarray]:
@@ -72,19 +77,8 @@ def as_text(cells: pa.Array) -> pa.Array:
         problem = f"is a {cells.type}, not one value. Put the column in data.lists or data.ignore"
         raise BadCellsError(np.ones(len(cells), bool), problem)
     elif cells.type != pa.string():
-        try:
-            cells = cells.cast(pa.string())
-        except (pa.ArrowInvalid, pa.ArrowNotImplementedError):  # Such as bytes that are not text.
-            cells = pa.array(map(spell, cells.to_pylist()), pa.string())
+        cells = as_written(cells, "")
     return cells.fill_null("") if cells.null_count else cells
-
-
-def spell(value: object) -> str:
-    """A Python value as a text file would hold it."""
-    if isinstance(value, bytes):
-        return value.decode(errors="backslashreplace")
-    text = str(value)
-    return "" if not isinstance(value, str) and text in ("None", "nan", "NaT", "<NA>") else text
 
 
 def as_hex(cells: pa.Array) -> pa.Array:
@@ -103,10 +97,12 @@ def hex_text(integers: np.ndarray, missing: np.ndarray) -> pa.Array:
     return _strings(~missing, np.arange(0, 8 * len(integers) + 1, 8, dtype=np.int32), digits)
 
 
-def as_lists(cells: pa.Array, separator: str) -> tuple[np.ndarray, pa.Array]:
-    """Each cell's length, and all their items end to end."""
+def as_lists(cells: pa.Array, separator: str, also: str) -> tuple[np.ndarray, pa.Array]:
+    """Each cell's length, and all their items end to end. Either mark joins items."""
     if not is_list(cells.type):
-        cells = pc.split_pattern(_unbracket(as_text(cells), separator), separator)
+        text = _unbracket(as_text(cells), separator)
+        text = text if also == separator else pc.replace_substring(text, also, separator)
+        cells = pc.split_pattern(text, separator)
     lengths = pc.list_value_length(cells).fill_null(0).to_numpy().astype(np.int32)
     return lengths, plain(cells.flatten())
 
@@ -123,76 +119,47 @@ def _unbracket(text: pa.Array, separator: str) -> pa.Array:
     return pc.if_else(pc.match_substring_regex(text, r"(?s)^\[.*\]$"), joined, text)
 
 
-def as_numbers(cells: pa.Array, decimal: str = ".") -> np.ndarray:
+def as_numbers(
+    cells: pa.Array, settings: DataConfig | None = None, decimal: str = "."
+) -> np.ndarray:
     """float64, with NaN for missing."""
+    if pa.types.is_duration(cells.type) and settings:
+        per_second = _UNITS_A_SECOND[settings.duration_unit or cells.type.unit]
+        return as_numbers(cells.cast(pa.int64())) / (_UNITS_A_SECOND[cells.type.unit] / per_second)
     if pa.types.is_integer(cells.type) or pa.types.is_floating(cells.type):
         return cells.to_numpy(zero_copy_only=False).astype(np.float64, copy=False)
-    text = as_text(cells)
-    if decimal == "." and (numbers := _cast(text, pa.float64())) is not None:
-        return numbers.to_numpy(zero_copy_only=False)
-    return _read_each(
-        text,
-        _number if decimal == "." else _number_with_comma,
+    text, missing = as_text(cells), settings.missing if settings else []
+    problem = (
         f"is not a number. Numbers have no units or thousands marks, and {decimal!r} as their "
-        "decimal mark (data.decimal). If the column holds ids, put it in data.categorical",
+        "decimal mark (data.decimal). If the value stands for a missing one, list it in "
+        "data.missing. If the column holds ids, put it in data.categorical or data.lists"
     )
+    if decimal != ".":
+        return read_each(text, _number_with_comma, problem, missing)
+    numbers, rest = split_numbers(text, missing)
+    if rest is None:
+        return numbers
+    return np.where(np.isnan(numbers), read_each(rest, _number, problem, missing), numbers)
 
 
-def as_seconds(cells: pa.Array, time_format: str | None = None) -> np.ndarray:
-    """float64 seconds since 1970, with NaN for missing. A time without a zone is taken as UTC."""
-    if pa.types.is_timestamp(cells.type) or pa.types.is_date(cells.type):
-        micros = cells.cast(pa.timestamp("us"), safe=False).cast(pa.int64())
-        seconds = as_numbers(micros) / 1e6
-    elif time_format is None and pa.types.is_primitive(cells.type):
-        seconds = unix_seconds(as_numbers(cells))
-    else:
-        seconds = _text_seconds(as_text(cells), time_format)
-    refuse(np.abs(seconds) > _LAST_SECOND, "is outside the years 1 to 9999")
-    return seconds
+def split_numbers(text: pa.Array, missing: Sequence[str]) -> tuple[np.ndarray, pa.Array | None]:
+    """The numbers that Arrow reads, with NaN for the other cells; and those, if there are any."""
+    if not missing and (numbers := cast_text(text, pa.float64())) is not None:
+        return as_numbers(numbers), None
+    text = pc.ascii_trim_whitespace(text)
+    is_plain = pc.and_not(pc.match_substring_regex(text, _PLAIN_NUMBER), is_among(text, missing))
+    numbers = pc.if_else(is_plain, text, None).cast(pa.float64())
+    return as_numbers(numbers), pc.if_else(is_plain, "", text)
 
 
-def unix_seconds(numbers: np.ndarray) -> np.ndarray:
-    """Seconds, from seconds, milliseconds, microseconds or nanoseconds as their size says."""
-    return numbers / 1000.0 ** np.searchsorted([1e11, 1e14, 1e17], np.abs(numbers))
-
-
-def formatted_time(word: str, time_format: str) -> datetime:
-    """`strptime`, which alone would find a date in many a Unix time."""
-    digits = word.removesuffix(".0")
-    if not digits.isdigit():
-        return datetime.strptime(word, time_format)
-    time = datetime.strptime(digits, time_format)
-    if time.year < 1900 or int(time.strftime(time_format)) != int(digits):
-        raise ValueError(word)
-    return time
-
-
-def _text_seconds(text: pa.Array, time_format: str | None) -> np.ndarray:
-    if time_format is None:
-        if (numbers := _cast(text, pa.float64())) is not None:
-            return unix_seconds(as_numbers(numbers))
-        for kind in pa.timestamp("us"), pa.timestamp("us", "UTC"):
-            if (times := _cast(text, kind)) is not None:
-                return as_seconds(times)
-
-    def read(word: str) -> float:
-        try:
-            time = formatted_time(word, time_format or "")
-        except ValueError:
-            # Beside a format, a few digits are a bad date rather than a day in 1970.
-            if word.replace(".", "", 1).isdigit() and (not time_format or float(word) >= 1e8):
-                return float(unix_seconds(np.array(float(word))))
-            time = datetime.fromisoformat(word.removesuffix(" UTC"))
-        return time.replace(tzinfo=time.tzinfo or UTC).timestamp()
-
-    problem = "is not a time. Write it as 2024-01-31 13:45:00, or describe it in data.time_format"
-    return _read_each(text, read, problem)
+def is_among(text: pa.Array, words: Sequence[str]) -> pa.Array:
+    return pc.is_in(text, pa.array(words, pa.string()))
 
 
 def as_labels(cells: pa.Array, positive: str | None) -> np.ndarray:
     """1 for a click, and 0 or -1 for none."""
 
-    def spelling(word: str) -> str | float:
+    def meaning(word: str) -> str | float:
         word = word.strip().lower().removesuffix(".")
         try:
             return float(_TRUTH.get(word, word))
@@ -200,18 +167,21 @@ def as_labels(cells: pa.Array, positive: str | None) -> np.ndarray:
             return word
 
     def read(word: str) -> float:
-        label = spelling(word)
-        if positive is not None:
-            return label == spelling(positive)
-        if label not in (1, 0, -1):
+        label = meaning(word)
+        if positive is None and label in (1, 0, -1):
+            return float(label)
+        # Beside a word for a click, a 1 is more likely a click spelled otherwise than none.
+        if positive is None or (label == 1 and isinstance(meaning(positive), str)):
             raise ValueError(word)
-        return float(label)
+        return label == meaning(positive)
 
     problem = (
         "is not a label: 0 or 1, -1 or 1, true or false, yes or no. For other labels, name the "
         "one that counts as a click in data.positive"
+        if positive is None
+        else f"looks like a click, but data.positive is {positive!r}"
     )
-    labels = _read_each(as_text(cells), read, problem)
+    labels = read_each(as_text(cells), read, problem, [])
     refuse(np.isnan(labels), "is a missing label")
     return labels.astype(np.float32)
 
@@ -233,7 +203,7 @@ def _strings(present: np.ndarray, offsets: np.ndarray, data: np.ndarray) -> pa.A
     return pa.Array.from_buffers(pa.string(), len(present), [pa.py_buffer(p) for p in parts])
 
 
-def _cast(text: pa.Array, kind: pa.DataType) -> pa.Array | None:
+def cast_text(text: pa.Array, kind: pa.DataType) -> pa.Array | None:
     """Arrow's fast reading, with empty cells as nulls, or None where some cell needs more care."""
     data, offsets = buffers(text)
     text = _strings(offsets[1:] != offsets[:-1], offsets, data)
@@ -245,17 +215,31 @@ def _cast(text: pa.Array, kind: pa.DataType) -> pa.Array | None:
         return None
 
 
-def _read_each(text: pa.Array, read: Callable[[str], float], problem: str) -> np.ndarray:
-    """Applies `read` to each distinct value that is not missing."""
+def read_each(
+    text: pa.Array, read: Callable[[str], float], problem: str, missing: Sequence[str]
+) -> np.ndarray:
+    """Applies `read` to each distinct value that is no placeholder."""
     coded = text.dictionary_encode()
-    words = coded.dictionary.to_pylist()
+    words = pc.utf8_trim_whitespace(coded.dictionary)
     values, bad = np.full(len(words), math.nan), np.zeros(len(words), bool)
-    for n, word in enumerate(map(str.strip, words)):
+    placeholders = pc.match_substring_regex(words, PLACEHOLDER).to_pylist()
+    for n, word in enumerate(words.to_pylist()):
         try:
-            if word.lower() not in MISSING_WORDS:
+            if not placeholders[n] and word not in missing:
                 values[n] = read(word)
         except ValueError:
             bad[n] = True
     codes = coded.indices.to_numpy()
     refuse(bad[codes], problem)
     return values[codes]
+
+
+def as_written(column: pa.Array | pa.ChunkedArray, list_separator: str) -> pa.Array:
+    """Any column as the text of a file, with its nulls."""
+    cells = plain(column)
+    try:
+        if is_list(cells.type):
+            return pc.binary_join(cells.cast(pa.list_(pa.string())), list_separator)
+        return cells.cast(pa.string())
+    except (pa.ArrowInvalid, pa.ArrowNotImplementedError):  # Such as bytes that are not text.
+        return pa.array(map(spell, cells.to_pylist()), pa.string())

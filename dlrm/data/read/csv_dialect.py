@@ -1,17 +1,16 @@
 """Finds a delimited file's separator, its header and its first row."""
 
+import csv
 import itertools
 import re
 from collections import Counter
 from collections.abc import Sequence
-from contextlib import closing
+from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 from typing import NamedTuple
 
 from dlrm.config import DataConfig
-from dlrm.data.blocks import MAX_COLUMNS, check_width, fold
-from dlrm.data.text import QUOTED, read_chunks, row_pattern
+from dlrm.data.read.names import check_width, fold
 from dlrm.errors import DlrmError
 
 CRITEO_NUMERIC = [f"I{n}" for n in range(1, 14)]
@@ -21,16 +20,32 @@ CRITEO_COLUMNS = ["label", *CRITEO_NUMERIC, *CRITEO_CATEGORICAL]
 _COUNT = re.compile(r"([-+]?\d[\d.]*([eE][-+]\d+)?)?")
 _UNIT = re.compile(r"-*|\([^\d()]+\)|\[[^\d'\",\]]+\]")
 _DELIMITERS = "\t;,|"
-_LINES_SEEN, _BYTES_SEEN, _HEAD_BYTES = 64, 1 << 17, 1 << 20
+_LINES_SEEN, _BYTES_SEEN = 64, 1 << 17
+_LABEL = r"[-+]?[\d.]+"
+_SPARSE_FORMATS = {
+    "libffm": rf"{_LABEL}(\s\d+:\d+:[-+\d.e]+)+",
+    "libsvm": rf"{_LABEL}(\s(qid|\d+):[-+\d.e]+)+( *#.*)?",
+    "Vowpal Wabbit": rf"({_LABEL} [^|,;\t]*)?\|\S* +[^\s|].*",
+}
 
 
-class Layout(NamedTuple):
+class Dialect(NamedTuple):
     delimiter: str
     columns: list[str]
     start: int
     """How many bytes come before the first row."""
     titles: int
     """How many lines of title or comment are among them."""
+    header: bytes = b""
+    """Those bytes."""
+
+    def fits(self, head: bytes) -> bool:
+        """Whether another file starts in the same way, which spares a folder's files the search."""
+        if self.start:
+            return head.startswith(self.header) and head[self.start : self.start + 1] != b"\n"
+        fields = re.split(rb"[\r\n]", head, maxsplit=1)[0].split(self.delimiter.encode())
+        names = {fold(field.decode(errors="replace").strip('" ')) for field in fields}
+        return len(fields) == len(self.columns) and names.isdisjoint(map(fold, self.columns))
 
 
 class _Line(NamedTuple):
@@ -44,7 +59,7 @@ class _Line(NamedTuple):
 
 
 @dataclass
-class _Reading:
+class _Split:
     """The file's first lines that are not blank, split at one delimiter."""
 
     delimiter: str
@@ -58,12 +73,12 @@ class _Reading:
     def merit(self) -> tuple[bool, float, int]:
         return self.width > 1, self.agreeing / max(len(self.lines), 1), self.width
 
-    def under(self, header: _Line) -> Layout:
+    def under(self, header: _Line) -> Dialect:
         names = [header.fields[0].removeprefix("# "), *header.fields[1:]]
         named = [name or f"Unnamed: {n}" for n, name in enumerate(names)]
         at = self.lines.index(header)
         at += self._holds_units(at + 1)
-        return Layout(self.delimiter, named, self.lines[at].stop, at)
+        return Dialect(self.delimiter, named, self.lines[at].stop, at)
 
     def _holds_units(self, at: int) -> bool:
         """Whether a line is like `-,(kg),[s]` or `---,---`, and unlike any below it."""
@@ -86,7 +101,7 @@ class _Reading:
         spare = self.width - len(names)
         return spare == 0 or (spare == 1 and not any(row.fields[-1] for row in self.rows))
 
-    def headerless(self, names: list[str]) -> Layout:
+    def headerless(self, names: list[str]) -> Dialect:
         """Titles and comments are passed over, but a ragged first row is left to be reported."""
 
         def is_title(line: _Line) -> bool:
@@ -98,7 +113,7 @@ class _Reading:
 
         titles = list(itertools.takewhile(is_title, self.lines))
         columns = [*names, f"Unnamed: {len(names)}"][: self.width]
-        return Layout(self.delimiter, columns, titles[-1].stop if titles else 0, len(titles))
+        return Dialect(self.delimiter, columns, titles[-1].stop if titles else 0, len(titles))
 
     def starts_with_counts(self, names: list[str]) -> bool:
         """Whether the first full row opens with Criteo's numbers, but for a bad value or two."""
@@ -107,30 +122,33 @@ class _Reading:
         return sum(not _COUNT.fullmatch(count) for count in counts) <= 2
 
 
-def find_layout(path: Path, settings: DataConfig, expected: Sequence[str]) -> Layout:
+def find_dialect(name: str, head: bytes, settings: DataConfig, expected: Sequence[str]) -> Dialect:
     """The header is the line that names the most `expected` columns, or else there is none."""
-    with closing(read_chunks(path, settings.encoding, size=_HEAD_BYTES)) as chunks:
-        head = next(chunks, None)
-    if head is None or not head.data.strip():
-        raise DlrmError(f"{path} is empty")
-    head.check_text()
-    if b"\0" in head.data[:2]:
-        raise DlrmError(f"{path} is not UTF-8 text. If it is UTF-16, set data.encoding=utf-16")
-    readings = [_read(head.data, mark) for mark in settings.delimiter or _DELIMITERS]
-    likeliest = max(readings, key=_Reading.merit)
+    if b"\0" in head[:2]:
+        raise DlrmError(f"{name} is not UTF-8 text. If it is UTF-16, set data.encoding=utf-16")
+    lines = head.splitlines(keepends=True)
+    splits = [_split(lines, mark, settings.quoted) for mark in settings.delimiter or _DELIMITERS]
+    likeliest = max(splits, key=_Split.merit)
     if not likeliest.lines:
-        raise DlrmError(f"{path} has no row that can be read. Is a quote left open?")
-    check_width(str(path), likeliest.width)
-    if layout := _find_header(readings, settings.columns, expected):
-        check_width(str(path), len(layout.columns))
-        return layout
+        raise DlrmError(f"{name} has no row that can be read. Is a quote left open?")
+    check_width(name, likeliest.width)
+    if dialect := _find_header(splits, settings.columns, expected):
+        check_width(name, len(dialect.columns))
+        return dialect
+    first_lines = [line.decode().strip() for line in lines[:_LINES_SEEN] if line.strip()]
+    for form, pattern in _SPARSE_FORMATS.items():
+        if not settings.delimiter and all(re.fullmatch(pattern, line) for line in first_lines):
+            raise DlrmError(
+                f"{name} is in {form} format, which names no columns. Give the table that it was "
+                "made from, with a column for each field, as CSV or Parquet"
+            )
     if settings.columns:
-        unlabelled = [name for name in settings.columns if fold(name) != fold(settings.label or "")]
+        unlabelled = [each for each in settings.columns if fold(each) != fold(settings.label or "")]
         for names in settings.columns, unlabelled:
-            if fitting := [reading for reading in readings if reading.fits(names)]:
-                return max(fitting, key=_Reading.merit).headerless(names)
+            if fitting := [split for split in splits if split.fits(names)]:
+                return max(fitting, key=_Split.merit).headerless(names)
         raise DlrmError(
-            f"{path} has {likeliest.width} fields a row, but data.columns names "
+            f"{name} has {likeliest.width} fields a row, but data.columns names "
             f"{len(settings.columns)}"
         )
     for names in CRITEO_COLUMNS, CRITEO_COLUMNS[1:]:
@@ -139,41 +157,40 @@ def find_layout(path: Path, settings: DataConfig, expected: Sequence[str]) -> La
     return likeliest.under(likeliest.rows[0])
 
 
-def _read(data: bytes, delimiter: str) -> _Reading:
-    row = re.compile(row_pattern(delimiter))
-    mark = re.escape(delimiter.encode())
-    field = re.compile(rb"%s(?: *+(%s))?([^%s]*+)" % (mark, QUOTED, mark))
+def _split(head: list[bytes], delimiter: str, quoted: bool | None) -> _Split:
+    reader = csv.reader(
+        map(bytes.decode, head),
+        delimiter=delimiter,
+        skipinitialspace=delimiter != " ",
+        quoting=csv.QUOTE_NONE if quoted is False else csv.QUOTE_MINIMAL,
+    )
     lines: list[_Line] = []
-    start, data = 0, data + b"\n"
-    while len(lines) < _LINES_SEEN and (start < _BYTES_SEEN or len(lines) < 3):
-        if not (match := row.match(data, start)):
-            break
-        fields = []
-        for found in field.finditer(delimiter.encode() + match[0].rstrip(b"\r\n")):
-            quoted = (found[1] or b"")[1:-1].replace(b'""', b'"')
-            fields.append((quoted + found[2]).decode().strip())
-            if len(fields) > 16 * MAX_COLUMNS:
+    start = read = 0
+    with suppress(csv.Error):  # A very long field: the lines above it will do.
+        for fields in reader:
+            stop, read = start + sum(map(len, head[read : reader.line_num])), reader.line_num
+            if any(fields := [field.strip() for field in fields]):
+                lines.append(_Line(start, stop, fields))
+            if len(lines) == _LINES_SEEN or (stop > _BYTES_SEEN and len(lines) >= 3):
                 break
-        if any(fields):
-            lines.append(_Line(start, match.end(), fields))
-        start = match.end()
-    return _Reading(delimiter, lines)
+            start = stop
+    return _Split(delimiter, lines)
 
 
 def _find_header(
-    readings: list[_Reading], stated: list[str], expected: Sequence[str]
-) -> Layout | None:
+    splits: list[_Split], stated: list[str], expected: Sequence[str]
+) -> Dialect | None:
     names = {fold(name) for name in [*stated, *expected]}
 
-    def merit(candidate: tuple[_Reading, _Line]) -> tuple[int, bool, bool, bool]:
-        reading, line = candidate
+    def merit(candidate: tuple[_Split, _Line]) -> tuple[int, bool, bool, bool]:
+        split, line = candidate
         named = len(names & {fold(field.removeprefix("# ")) for field in line.fields})
-        return named, len(line.fields) == reading.width, reading.width > 1, not line.is_comment
+        return named, len(line.fields) == split.width, split.width > 1, not line.is_comment
 
-    by_merit = sorted(readings, key=_Reading.merit, reverse=True)
-    reading, line = max(((r, line) for r in by_merit for line in r.lines), key=merit)
+    by_merit = sorted(splits, key=_Split.merit, reverse=True)
+    split, line = max(((r, line) for r in by_merit for line in r.lines), key=merit)
     # One value that happens to spell a name does not make a header.
-    named = merit((reading, line))[0]
-    if named <= len(stated) // 2 or (named == 1 and reading.is_among_data(line)):
+    named = merit((split, line))[0]
+    if named <= len(stated) // 2 or (named == 1 and split.is_among_data(line)):
         return None
-    return reading.under(line)
+    return split.under(line)

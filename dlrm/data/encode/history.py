@@ -1,0 +1,124 @@
+"""Tells rows that a model has learned from new ones, by a sample of their hashes."""
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from dlrm.data.encode.parser import Columns
+
+SKETCH_ROWS = 1 << 19
+_ODD = np.uint64(0x9E3779B97F4A7C15)
+_HASH_BITS = 62
+
+
+def row_hashes(columns: Columns, tables: Sequence[bool]) -> np.ndarray:
+    """An int64 for each row's label and values, and its keys in the marked id tables."""
+    values = [
+        columns.labels.view(np.uint32),
+        *columns.numbers.view(np.uint32),
+        *np.nan_to_num(columns.seconds * 1000).round().astype(np.int64).view(np.uint64),
+    ]
+    for (lengths, keys), is_used in zip(columns.by_table(), tables, strict=True):
+        if is_used and lengths is not None:
+            sums = np.concatenate([np.zeros(1, np.uint64), np.cumsum(keys)])
+            values.append(np.diff(sums[np.append(0, lengths.cumsum())]))
+        elif is_used:
+            values.append(keys)
+    hashes = np.zeros(len(columns.labels), np.uint64)
+    for value in values:
+        hashes += value
+        hashes *= _ODD
+    hashes ^= hashes >> np.uint64(29)
+    return (hashes * _ODD >> np.uint64(64 - _HASH_BITS)).view(np.int64)
+
+
+class Sketch(NamedTuple):
+    """The hashes below `limit` of some rows, in their order. Up to `SKETCH_ROWS`, that is all."""
+
+    hashes: np.ndarray = np.empty(0, np.int64)
+    limit: int = 1 << _HASH_BITS
+
+    @classmethod
+    def of(
+        cls, blocks: Iterable[np.ndarray], limit: int = 1 << _HASH_BITS, most: int = 0
+    ) -> "Sketch":
+        kept, count = [np.empty(0, np.int64)], 0
+        for hashes in blocks:
+            kept.append(hashes[hashes < limit])
+            count += len(kept[-1])
+            while count > (most or SKETCH_ROWS):
+                limit //= 2
+                kept = [own[own < limit] for own in kept]
+                count = sum(map(len, kept))
+        return cls(np.concatenate(kept), limit)
+
+    def overlaps(self, other: "Sketch") -> bool:
+        """Whether they share more rows than chance explains: different rows can look alike."""
+        limit = min(self.limit, other.limit)
+        (ours, counts), (theirs, their_counts) = (
+            np.unique(each.hashes[each.hashes < limit], return_counts=True)
+            for each in (self, other)
+        )
+        if not len(ours) or not len(theirs):
+            return False
+        ratio = their_counts.sum() / counts.sum()
+        # Good and Turing: a new row matches one seen just once as often as rows were seen twice.
+        singles, doubles = ours[counts == 1], np.count_nonzero(counts == 2)
+        # Where ours repeat too much to tell, the chance follows from the pairs among theirs.
+        pairs = their_counts @ (their_counts - 1) / 2
+        return any(
+            _are_in(theirs, rows).sum() > 3 * (seen + 3 * seen**0.5 + 4) * scale + 8
+            for rows, seen, scale in ((singles, doubles, ratio), (ours, pairs, 1 / ratio))
+        )
+
+    def repeats_itself(self) -> bool:
+        """Whether a stretch of the rows comes again, as where two exports cover the same hours."""
+        hashes = Sketch.of([self.hashes], self.limit, SKETCH_ROWS // 16).hashes
+        cuts = {len(hashes) * n // 16 for n in range(16)} | {len(hashes) >> n for n in range(12)}
+        return len(np.unique(hashes)) < len(hashes) and any(
+            Sketch(hashes[:cut]).overlaps(Sketch(hashes[cut:])) for cut in cuts
+        )
+
+
+class Overlap:
+    """Finds the rows among `rows` that none of the `known` sketches can hold."""
+
+    def __init__(self, known: Iterable[Sketch], rows: Sketch) -> None:
+        self._known: list[Sketch] = []
+        for sketch in known:
+            if sketch.overlaps(rows):
+                self._known.append(Sketch(np.sort(sketch.hashes), sketch.limit))
+                rows = Sketch(rows.hashes[self.is_new(rows.hashes)], min(rows.limit, sketch.limit))
+        self.new_rows = rows
+
+    def __bool__(self) -> bool:
+        return bool(self._known)
+
+    def is_new(self, hashes: np.ndarray) -> np.ndarray:
+        """Beyond a sketch's limit nobody knows, so such rows do not count as new."""
+        is_new = np.ones(len(hashes), bool)
+        for known, limit in self._known:
+            is_new &= (hashes < limit) & ~_are_in(hashes, known)
+        return is_new
+
+
+class History(NamedTuple):
+    """The rows that a model has learned, through all the runs that led to it."""
+
+    unhashed: Sequence[str]
+    """The id columns that the hashes leave out, since training may drop them."""
+    latest: Sketch = Sketch()
+    """The last run's rows. They are kept apart, as the next run is likeliest to repeat them."""
+    earlier: Sketch = Sketch()
+
+    def with_run(self, rows: Sketch) -> "History":
+        added = Overlap([self.earlier], self.latest).new_rows
+        earlier = Sketch.of(
+            [self.earlier.hashes, added.hashes], min(self.earlier.limit, added.limit)
+        )
+        return History(self.unhashed, rows, earlier)
+
+
+def _are_in(hashes: np.ndarray, ascending: np.ndarray) -> np.ndarray:
+    return np.searchsorted(ascending, hashes) < np.searchsorted(ascending, hashes, "right")

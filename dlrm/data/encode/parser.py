@@ -1,0 +1,277 @@
+"""Reads a block's columns by their roles. Nothing here is fitted, so it serves every command."""
+
+import functools
+import itertools
+import unicodedata
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from dlrm.config import DataConfig
+from dlrm.data.encode.rows import gather_runs
+from dlrm.data.read.block import Block
+from dlrm.data.schema import column_parsers as cells
+from dlrm.data.schema.times import as_seconds
+from dlrm.errors import DlrmError
+
+SECONDS_A_DAY = 86_400
+MENDED = "scored with missing values for what is unreadable"
+_FIRST_COMBINING_BYTE = 0xCC  # In UTF-8.
+_JOINED_ROWS = 256
+"""In a block of fewer rows, like columns are converted as one array: calls cost more than cells."""
+_NO_TEXT, _NOT_READ = pa.array([], pa.string()), np.empty(0, np.float32)
+
+Convert = Callable[[pa.Array], Any]
+
+
+class Columns(NamedTuple):
+    """A block's values. Ids are first their keys, then their places in a dictionary or a table."""
+
+    numbers: np.ndarray
+    """float32 [numeric columns, rows], NaN where missing."""
+    seconds: np.ndarray
+    """float64 [timestamp columns, rows], NaN where missing."""
+    ids: np.ndarray
+    """[categorical columns and then each timestamp's day, rows]."""
+    lengths: np.ndarray
+    """int32 [list columns, rows]."""
+    items: np.ndarray
+    """The lists' ids, one column after another."""
+    labels: np.ndarray
+    weights: np.ndarray
+    """float32 [rows] each, or empty where they are not read."""
+
+    def by_table(self) -> list[tuple[np.ndarray | None, np.ndarray]]:
+        """Each id table's bag lengths, where it has them, and its ids."""
+        items = np.split(self.items, np.cumsum(self.lengths.sum(axis=1)))
+        return [*((None, ids) for ids in self.ids), *zip(self.lengths, items, strict=False)]
+
+    def take(self, chosen: np.ndarray) -> "Columns":
+        """The rows that the mask marks."""
+        rows = np.flatnonzero(chosen)
+        taken = Columns(
+            *(a.take(rows, -1) if a.shape[-1] else a for a in self._replace(items=chosen))
+        )
+        starts = (self.lengths.cumsum().reshape(self.lengths.shape) - self.lengths)[:, rows]
+        return taken._replace(items=gather_runs(self.items, starts.ravel(), taken.lengths.ravel()))
+
+    def renumbered(self, renumber: Callable[[int, np.ndarray, np.ndarray], object]) -> "Columns":
+        """With other ids, which `renumber(table, ids, out)` writes."""
+        ids, items = (np.empty(array.shape, np.int32) for array in (self.ids, self.items))
+        new = self._replace(ids=ids, items=items)
+        for table, (old, out) in enumerate(zip(self.by_table(), new.by_table(), strict=True)):
+            renumber(table, old[1], out[1])
+        return new
+
+
+@dataclass
+class Dropped:
+    """The lines of input that became no row, or a row with values missing."""
+
+    passed_over: Counter[str] = field(default_factory=Counter)
+    bad: int = 0
+    first_problem: str = ""
+
+    def add(self, other: "Dropped") -> None:
+        self.passed_over = Counter(self.passed_over) + Counter(other.passed_over)
+        self.bad += other.bad
+        self.first_problem = self.first_problem or other.first_problem
+
+    def notes(self, fate: str = "skipped") -> list[str]:
+        notes = [f"{kind} passed over: {n:,}" for kind, n in self.passed_over.items() if n]
+        return notes + [f"bad rows {fate}: {self.bad:,}, such as {self.first_problem}"] * (
+            self.bad > 0
+        )
+
+
+class Parsed(NamedTuple):
+    columns: Columns
+    text: list[pa.Array]
+    """The ids as text: first all of `columns.ids` end to end, then each list column's items."""
+    rows: np.ndarray
+    """Which of the block's rows these are."""
+    dropped: Dropped
+
+    def text_of(self, table: int) -> pa.Array:
+        singles, rows = self.columns.ids.shape
+        return (
+            self.text[0].slice(table * rows, rows)
+            if table < singles
+            else self.text[1 + table - singles]
+        )
+
+
+class _BadColumnError(Exception):
+    def __init__(self, column: str, mask: np.ndarray, problem: str) -> None:
+        self.column, self.mask, self.problem = column, mask, problem
+
+
+def single_tables(settings: DataConfig) -> dict[str, str]:
+    """The id tables that take one id a row, each with its column."""
+    days = settings.timestamps if "day" in settings.timestamp_tables else []
+    return {name: name for name in settings.categorical} | {f"{name}:day": name for name in days}
+
+
+def id_tables(settings: DataConfig) -> dict[str, str]:
+    """Every table that has a vocabulary or is hashed, each with its column."""
+    return single_tables(settings) | {name: name for name in settings.lists}
+
+
+class Parser:
+    def __init__(self, settings: DataConfig, labelled: bool) -> None:
+        self.settings = settings
+        self.label = settings.label if labelled else None
+        self.weight = settings.weight if labelled else None
+        self.wanted = [*filter(None, [self.label, self.weight]), *settings.feature_columns()]
+        self._own = {name: settings.for_column(name) for name in settings.feature_columns()}
+        self._negatives: set[float] = set()
+
+    def parse(
+        self,
+        block: Block,
+        spelling: Mapping[str, str],
+        on_bad_column: Callable[[str], None] = lambda _: None,
+    ) -> Parsed:
+        """Scores must line up with their input, so without labels a bad row stays, as missing."""
+        by_name = dict(zip(block.table.column_names, block.table.columns, strict=True))
+        arrays = {name: cells.plain(by_name[spelling[name]]) for name in self.wanted}
+        rows = np.arange(len(block.places))
+        is_bad = np.zeros(len(rows), bool)
+        is_bad[np.searchsorted(block.places, list(block.unreadable))] = True
+        problem = next(block.problems(), "")
+        while True:
+            if self.label and is_bad[rows].any():
+                good = ~is_bad[rows]
+                arrays, rows = {name: a.filter(good) for name, a in arrays.items()}, rows[good]
+            try:
+                columns, text = self._convert(arrays, len(rows), block.decimal)
+                dropped = Dropped(block.passed_over, int(is_bad.sum()), problem)
+                return Parsed(columns, text, rows, dropped)
+            except _BadColumnError as bad:
+                on_bad_column(bad.column)
+                array, first = arrays[bad.column], bad.mask.argmax()
+                found = (
+                    f"{block.where(block.places[rows[first]])}, column {bad.column!r}: "
+                    f"{repr(array[first].as_py())[:80]} {bad.problem}"
+                )
+                # Where even a missing value is refused, the column's type is at fault.
+                is_type = not self.label and array.filter(bad.mask).null_count
+                if is_type or not self.settings.skip_bad_rows:
+                    raise DlrmError(
+                        f"{found}. To skip such rows, set data.skip_bad_rows=true"
+                    ) from None
+                problem, is_bad[rows[bad.mask]] = problem or found, True
+                arrays[bad.column] = array.take(pa.array(np.arange(len(rows)), mask=bad.mask))
+
+    def _convert(
+        self, arrays: Mapping[str, pa.Array], rows: int, decimal: str
+    ) -> tuple[Columns, list[pa.Array]]:
+        settings, own = self.settings, self._own
+
+        def each(names: Sequence[str], convert: Callable[[str], Convert]) -> Iterator[Any]:
+            return (_blaming([name], convert(name), arrays[name]) for name in names)
+
+        def joined(names: Sequence[str], convert: Callable[[str], Convert]) -> Iterator[Any]:
+            for _, run in itertools.groupby(names, lambda n: (id(own[n]), arrays[n].type)):
+                like = list(run)
+                if rows < _JOINED_ROWS:
+                    yield _blaming(
+                        like, convert(like[0]), pa.concat_arrays([arrays[n] for n in like])
+                    )
+                else:
+                    yield from each(like, convert)
+
+        def matrix(names: Sequence[str], parts: Iterator[np.ndarray], dtype: type) -> np.ndarray:
+            with np.errstate(over="ignore"):
+                return np.concatenate([[], *parts], dtype=dtype).reshape(len(names), rows)
+
+        def as_numbers(name: str) -> Convert:
+            return functools.partial(cells.as_numbers, settings=own.get(name), decimal=decimal)
+
+        labels = (
+            _blaming([self.label], self._labels, arrays[self.label]) if self.label else _NOT_READ
+        )
+        weighed = [self.weight] if self.weight else []
+        weights = next(each(weighed, lambda n: lambda a: _weights(as_numbers(n)(a))), _NOT_READ)
+        numbers = matrix(settings.numeric, joined(settings.numeric, as_numbers), np.float32)
+        times = each(settings.timestamps, lambda n: functools.partial(as_seconds, settings=own[n]))
+        seconds = matrix(settings.timestamps, times, np.float64)
+        as_ids = cells.as_hex if settings.hex_ids else cells.as_text
+        singles = [_NO_TEXT, *joined(settings.categorical, lambda _: as_ids)]
+        if "day" in settings.timestamp_tables and len(seconds):
+            singles.append(_calendar_days(seconds.ravel()))
+        names = list(single_tables(settings))
+        keys, text = _blaming(names, _hash, pa.concat_arrays(singles))
+        bags = list(each(settings.lists, lambda name: functools.partial(self._bags, name)))
+        lengths = np.array([bag[0] for bag in bags], np.int32).reshape(len(bags), rows)
+        items = np.concatenate([keys[:0], *(bag[1] for bag in bags)])
+        ids = keys.reshape(len(names), rows)
+        columns = Columns(numbers, seconds, ids, lengths, items, labels, weights)
+        return columns, [text, *(bag[2] for bag in bags)]
+
+    def _labels(self, column: pa.Array) -> np.ndarray:
+        labels = cells.as_labels(column, self.settings.positive)
+        self._negatives.update(value for value in (0, -1) if (labels == value).any())
+        if len(self._negatives) > 1:
+            raise DlrmError(
+                f"the label {self.label!r} holds both 0 and -1. If both mean no click, set "
+                "data.positive=1. If one means unknown, remove those rows"
+            )
+        return np.maximum(labels, 0)
+
+    def _bags(self, name: str, column: pa.Array) -> tuple[np.ndarray, np.ndarray, pa.Array]:
+        """Each row's length, and the items' keys and text."""
+        marks = self._own[name].list_separator, self.settings.list_separator
+        lengths, items = cells.as_lists(column, *marks)
+
+        def count_by_row(mask: np.ndarray) -> np.ndarray:
+            owners = np.searchsorted(np.cumsum(lengths), np.flatnonzero(mask), side="right")
+            return np.bincount(owners, minlength=len(lengths)).astype(np.int32)
+
+        try:
+            keys, text = _hash(cells.as_text(items))
+        except cells.BadCellsError as bad:
+            raise cells.BadCellsError(count_by_row(bad.mask) > 0, bad.problem) from None
+        if (filled := keys != 0).all():
+            return lengths, keys, text
+        return lengths - count_by_row(~filled), keys[filled], text.filter(filled)
+
+
+def _blaming(names: Sequence[str], convert: Convert, joined: pa.Array) -> Any:
+    """Converts these columns' cells, which lie end to end, or says which column has bad ones."""
+    try:
+        return convert(joined)
+    except cells.BadCellsError as bad:
+        masks = bad.mask.reshape(len(names), -1)
+        first = int(masks.any(axis=1).argmax())
+        raise _BadColumnError(names[first], masks[first], bad.problem) from None
+
+
+def _hash(text: pa.Array) -> tuple[np.ndarray, pa.Array]:
+    """Each id's key, and the text that was hashed."""
+    from dlrm.kernels import ids
+
+    data, offsets = cells.buffers(text)
+    if data[offsets[0] : offsets[-1]].max(initial=0) >= _FIRST_COMBINING_BYTE:
+        # Systems differ on whether an accent is a character of its own.
+        coded = text.dictionary_encode()
+        words = [unicodedata.normalize("NFC", word) for word in coded.dictionary.to_pylist()]
+        text = pa.array(words, pa.string()).take(coded.indices)
+    keys = ids.hash_cells(*cells.buffers(text))
+    cells.refuse(keys == ids.INEXACT_KEY, cells.INEXACT_ID)
+    return keys, text
+
+
+def _weights(numbers: np.ndarray) -> np.ndarray:
+    cells.refuse(~((numbers >= 0) & (numbers < 1e30)), "is not a weight: a number, 0 or more")
+    return numbers.astype(np.float32)
+
+
+def _calendar_days(seconds: np.ndarray) -> pa.Array:
+    missing = np.isnan(seconds)
+    days = np.floor(np.where(missing, 0, seconds) / SECONDS_A_DAY).astype(np.int32)
+    return cells.as_text(pa.array(days, pa.date32(), mask=missing))

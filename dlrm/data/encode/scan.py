@@ -1,0 +1,138 @@
+"""Streams raw rows through a fitted encoder, for scoring and evaluation."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from dlrm.config import DataConfig
+from dlrm.data.encode.encoder import Encoder
+from dlrm.data.encode.parser import MENDED, Dropped, Parsed, Parser
+from dlrm.data.encode.vocabulary import UNKNOWN_ROW
+from dlrm.data.read.block import Block
+from dlrm.data.read.names import brief, fold
+from dlrm.data.read.source import Source
+from dlrm.data.schema import column_parsers as cells
+from dlrm.data.schema.guess import respelling
+from dlrm.data.schema.infer import thousands_problem, with_date_orders
+from dlrm.data.schema.settings import for_scanning
+from dlrm.data.threads import map_ahead
+from dlrm.errors import DlrmError
+
+if TYPE_CHECKING:
+    from dlrm.batch import Batch
+
+_TELLING_IDS = 50
+"""Fewer ids than this may all be new by chance."""
+
+
+class Scan:
+    """Yields `(batch, kept columns)` in input order. Afterwards, `notes` says what was odd.
+
+    `source` is paths, folders, globs or URLs, or anything that `to_table` takes. Every file's
+    header is checked at once. `settings` changes how files are read, at the keys that it sets.
+    """
+
+    def __init__(
+        self,
+        encoder: Encoder,
+        source: Any,
+        *,
+        labelled: bool,
+        keep: Sequence[str] = (),
+        settings: DataConfig | None = None,
+    ) -> None:
+        self.encoder, self.labelled = encoder, labelled
+        self.notes: list[str] = []
+        settings = for_scanning(encoder.settings, settings)
+        label = [settings.label or ""] * labelled
+        self.source = Source.of(source, settings, [*settings.feature_columns(), *keep, *label])
+        if settings.weight and fold(settings.weight) not in map(fold, self.source.columns):
+            settings = settings.model_copy(update={"weight": None})
+        self._parser = Parser(with_date_orders(settings, self.source), labelled)
+        self._spelling = self.source.match(self._parser.wanted, in_each_file=label)
+        self._kept = self.source.match(keep) if keep else {}
+        self._spelled_alike: set[int] = set()
+
+    def __iter__(self) -> Iterator[tuple[Batch, pa.Table]]:
+        blocks = self.source.blocks([*{*self._spelling.values(), *self._kept.values()}])
+        first = list(itertools.islice(blocks, 2))
+        # Threads would cost a small request more than they save.
+        mapping = map_ahead if len(first) > 1 else map
+        dropped = Dropped(self.source.titles())
+        counts = np.zeros((2, len(self.encoder.vocabularies.tables)), np.int64)
+        for batch, kept, lost, ids in mapping(self._encode, itertools.chain(first, blocks)):
+            dropped.add(lost)
+            counts += ids
+            if len(batch):
+                yield batch, kept
+        fate = "skipped" if self.labelled else MENDED
+        absent = self.source.notes(self._parser.wanted)
+        self.notes = dropped.notes(fate) + absent + self._unknown_notes(*counts.tolist())
+
+    def _encode(self, make: Callable[[], Block]) -> tuple[Batch, pa.Table, Dropped, np.ndarray]:
+        """The batch, the kept columns, and by table how many ids were present and unknown."""
+        block = make()
+        parsed = self._parser.parse(block, self._spelling)
+        columns = self.encoder.look_up(parsed.columns)
+        lists = [rows for _, rows in columns.by_table()[len(columns.ids) :]]
+        present, unknown = (
+            np.append(test(columns.ids).sum(axis=1), [test(rows).sum() for rows in lists])
+            for test in (lambda rows: rows != 0, lambda rows: rows == UNKNOWN_ROW)
+        )
+        if self.source.is_delimited and self._parser.settings.decimal is None:
+            self._refuse_thousands_points(block, columns.numbers)
+        for table in np.flatnonzero((2 * unknown > present) & (unknown >= _TELLING_IDS)):
+            self._refuse_respelled_ids(int(table), parsed)
+        kept = pa.table({name: self._keep(block, own) for name, own in self._kept.items()})
+        kept = kept.take(parsed.rows) if len(kept) > len(parsed.rows) else kept
+        counts = np.array([present, unknown], np.int64)
+        return self.encoder.assemble(columns).batch(), kept, parsed.dropped, counts
+
+    def _keep(self, block: Block, name: str) -> pa.Array:
+        """In the files' own type or, where they differ, as text, so that `0030` is never 30."""
+        kind, *others = self.source.types(name) or [pa.string()]
+        if others or kind in (pa.string(), pa.string_view()):
+            return cells.as_written(block.table[name], self._parser.settings.list_separator)
+        column = block.table[name]
+        return column if column.type == kind else pa.nulls(len(column), kind)
+
+    def _refuse_thousands_points(self, block: Block, numbers: np.ndarray) -> None:
+        """In a column that held only whole numbers in training, `1.369` is likely 1369."""
+        for n in np.flatnonzero((numbers > np.floor(numbers)).any(axis=1)):
+            if (scale := self.encoder.scales[n]).whole:
+                text = cells.as_written(block.table[self._spelling[scale.name]], "")
+                pointed = pc.ascii_trim_whitespace(text.filter(pc.match_substring(text, ".")))
+                if pc.all(pc.match_substring_regex(pointed, cells.THOUSANDS_POINTS)).as_py():
+                    value = pointed[0].as_py()
+                    raise DlrmError(thousands_problem(self.source.name, scale.name, value))
+
+    def _refuse_respelled_ids(self, table: int, parsed: Parsed) -> None:
+        if table not in self._spelled_alike:
+            known = set(self.encoder.vocabularies.entries(table).text[:5000].to_pylist())
+            words = set(parsed.text_of(table)[:500].to_pylist()) - known
+            if advice := respelling(words, known, table >= len(parsed.columns.ids)):
+                name = self.encoder.vocabularies.tables[table].name
+                raise DlrmError(f"{self.source.name}, column {name!r}: {advice}")
+            self._spelled_alike.add(table)
+
+    def _unknown_notes(self, present: list[int], unknown: list[int]) -> list[str]:
+        columns = {*self.encoder.settings.categorical, *self.encoder.settings.lists}
+        counts = {
+            table.name: (part, whole)
+            for table, part, whole in zip(
+                self.encoder.vocabularies.tables, unknown, present, strict=True
+            )
+            if table.name in columns and not table.hashed
+        }
+        if not (total := sum(part for part, _ in counts.values())):
+            return []
+        share = total / sum(whole for _, whole in counts.values())
+        notes = [f"{total:,} ids ({share:.1%}) were unseen or rare in training"]
+        mostly = [f"{name} ({a / b:.0%})" for name, (a, b) in counts.items() if 2 * a > b]
+        return notes + [f"warning: most ids are unknown in {brief(mostly)}"] * bool(mostly)

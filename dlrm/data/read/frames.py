@@ -1,0 +1,178 @@
+"""Python's own containers, and pandas and Polars frames, as Arrow."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
+from types import NoneType
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from dlrm.config import DataConfig
+from dlrm.data.read.names import fold
+from dlrm.errors import DlrmError
+
+_BAGS = (list, tuple, np.ndarray, Set)
+_ARROW_TYPES = {str: pa.string(), int: pa.int64(), float: pa.float64()}
+_NO_SETTINGS = DataConfig()
+
+
+def to_table(rows: Any, settings: DataConfig = _NO_SETTINGS) -> pa.Table:
+    """An Arrow table from a frame, a list of rows or a dict of columns.
+
+    In a dict, a scalar or a single list of ids (`[[1, 2]]`) stands for every row. A model's
+    `settings` say which columns are lists, and so whether a dict is one row.
+    """
+    if isinstance(rows, pa.Table | pa.RecordBatch):
+        return pa.table(rows)
+    if isinstance(rows, Mapping):
+        return _from_columns(rows, settings)
+    if hasattr(rows, "iloc") and hasattr(rows, "columns"):
+        index = [name for name in rows.index.names if name is not None and name not in rows]
+        columns = [*((name, rows.index.get_level_values(name)) for name in index), *rows.items()]
+        arrays = [_column(str(name), values, settings) for name, values in columns]
+        return pa.table(arrays, names=[str(name) for name, _ in columns])
+    if hasattr(rows, "to_arrow") and hasattr(rows, "columns"):
+        return rows.to_arrow()
+    listed = list(rows) if isinstance(rows, Iterator) else rows
+    if isinstance(listed, list | tuple) and all(isinstance(row, Mapping) for row in listed):
+        return _from_rows(listed, settings)
+    raise DlrmError(
+        f"cannot read rows from a {type(rows).__name__}: pass a path, an Arrow table, a pandas "
+        "or Polars frame, a dict of columns or a list of dicts"
+    )
+
+
+def merge_spellings(table: pa.Table) -> pa.Table:
+    """Makes one column of keys such as `user_id` and `userId`, where no row has both."""
+    spellings = defaultdict(list)
+    for name in table.column_names:
+        spellings[fold(name)].append(name)
+    for first, *others in (names for names in spellings.values() if names[1:]):
+        columns = [table[name] for name in (first, *others)]
+        merged = [c for c in columns if c.null_count < len(c)] or columns[:1]
+        if len({column.type for column in merged}) > 1:
+            merged = [_spelled(column.to_pylist()) for column in merged]
+        column = pc.coalesce(*merged)
+        if sum(len(c) - c.null_count for c in merged) == len(column) - column.null_count:
+            table = table.set_column(table.column_names.index(first), first, column)
+            table = table.drop_columns(others)
+    return table
+
+
+def _from_rows(rows: Sequence[Mapping[Any, Any]], settings: DataConfig) -> pa.Table:
+    layouts = dict.fromkeys(map(tuple, rows))
+    names = dict.fromkeys(name for keys in layouts or [settings.feature_columns()] for name in keys)
+    columns = [_column(str(name), [row.get(name) for row in rows], settings) for name in names]
+    table = pa.table(columns, names=list(map(str, names)))
+    if len(layouts) < 2:
+        return table
+    _refuse_misspelled([{fold(str(key)): key for key in keys} for keys in layouts], settings)
+    return merge_spellings(table)
+
+
+def _refuse_misspelled(layouts: list[dict[str, Any]], settings: DataConfig) -> None:
+    """A key that a row lacks is a missing value, unless some other key stands in its place."""
+    inputs = {fold(name): name for name in settings.feature_columns()}
+    for folded, name in inputs.items():
+        usual = {*inputs, *(key for keys in layouts if folded in keys for key in keys)}
+        odd = (keys[key] for keys in layouts if folded not in keys for key in keys.keys() - usual)
+        if any(folded in keys for keys in layouts) and (key := next(odd, None)) is not None:
+            raise DlrmError(
+                f"a row has no {name!r}, but has {key!r} instead. Rename the key, or give "
+                f"{name!r} as None"
+            )
+
+
+def _from_columns(columns: Mapping[Any, Any], settings: DataConfig) -> pa.Table:
+    lists = {fold(name) for name in settings.lists}
+    varying = {name: values for name, values in columns.items() if not _is_scalar(values)}
+    if all(fold(str(n)) in lists and _is_bag(str(n), v, settings) for n, v in varying.items()):
+        return _from_rows([columns], settings)
+    # pandas' `to_dict()` keys each column by the frame's index.
+    index = {key: None for v in varying.values() if isinstance(v, Mapping) for key in v}
+    arrays, lengths = {}, {}
+    for name, values in columns.items():
+        if isinstance(values, Mapping):
+            values = [values.get(key) for key in index]
+        elif isinstance(values, Set) and fold(str(name)) not in lists:
+            raise DlrmError(f"{name!r} is a set, which has no order to give scores in: use a list")
+        is_lone = name not in varying or isinstance(values, Set)
+        array = arrays[str(name)] = _column(str(name), [values] if is_lone else values, settings)
+        if not is_lone and not (len(array) == 1 and pa.types.is_nested(array.type)):
+            lengths[len(array)] = name
+    if len(lengths) > 1:
+        found = ", ".join(f"{name!r} has {length}" for length, name in lengths.items())
+        raise DlrmError(
+            f"the columns differ in length: {found}. One list of ids for every row is written "
+            "[[1, 2, 3]]"
+        )
+    rows = next(iter(lengths), 1)
+    first = pa.array(np.zeros(rows, np.int32))
+    return pa.table({n: a if len(a) == rows else a.take(first) for n, a in arrays.items()})
+
+
+def _is_scalar(value: Any) -> bool:
+    return isinstance(value, str | bytes) or not isinstance(value, Iterable)
+
+
+def _is_bag(name: str, values: Any, settings: DataConfig) -> bool:
+    """Whether these are one row's ids, and not several rows' lists."""
+    marks = _separators(name, settings)
+    return isinstance(values, _BAGS) and all(
+        not any(mark in item for mark in marks) if isinstance(item, str) else _is_scalar(item)
+        for item in values
+    )
+
+
+def _separators(name: str, settings: DataConfig) -> set[str]:
+    own = (column for column in settings.lists if fold(column) == fold(name))
+    return {settings.list_separator, settings.for_column(next(own, name)).list_separator}
+
+
+def _column(name: str, values: Any, settings: DataConfig) -> pa.Array | pa.ChunkedArray:
+    if type(values) is not list:
+        if isinstance(values, pa.Array | pa.ChunkedArray):
+            return values
+        if hasattr(values, "to_arrow"):
+            return values.to_arrow()
+        if hasattr(values, "__array__") and not hasattr(values, "to_numpy"):
+            values = np.asarray(values)
+        if getattr(values, "ndim", 0) == 1 and values.dtype != object:
+            return _typed(values, None)
+        values = list(values)
+    kinds = set(map(type, values)) - {NoneType}
+    if len(kinds) > 1:
+        values = [None if _is_missing(value) else value for value in values]
+        kinds = set(map(type, values)) - {NoneType}
+    if any(issubclass(kind, _BAGS) for kind in kinds):
+        marks = "|".join(map(re.escape, _separators(name, settings)))
+        bags = (v if isinstance(v, _BAGS) else re.split(marks, spell(v) or "") for v in values)
+        return pa.array([list(map(spell, bag)) for bag in bags], pa.list_(pa.string()))
+    if len(kinds) > 1:  # Arrow would make them one type, and change some on the way.
+        return _spelled(values)
+    return _typed(values, _ARROW_TYPES.get(kinds.pop() if kinds else str))
+
+
+def _typed(values: Any, kind: pa.DataType | None) -> pa.Array:
+    try:
+        return pa.array(values, kind, from_pandas=kind is None)
+    except (pa.ArrowException, OverflowError, TypeError):  # Such as 20-digit integers.
+        return _spelled(values)
+
+
+def _is_missing(value: object) -> bool:
+    return not isinstance(value, (str, *_BAGS)) and str(value) in ("None", "nan", "NaT", "<NA>")
+
+
+def _spelled(values: Iterable[Any]) -> pa.Array:
+    return pa.array(map(spell, values), pa.string())
+
+
+def spell(value: object) -> str | None:
+    """A Python value as a text file would hold it."""
+    if isinstance(value, bytes):
+        return value.decode(errors="backslashreplace")
+    return value if type(value) is str else None if _is_missing(value) else str(value)

@@ -1,0 +1,1 @@
+"""Preparing a log once, and reading batches from the result."""

@@ -1,0 +1,184 @@
+"""Fits an encoder to the training rows alone, and then one that knows the held-out ids too."""
+
+import unicodedata
+from collections import Counter
+from typing import NamedTuple
+
+import numpy as np
+
+from dlrm.config import DataConfig
+from dlrm.data.encode.encoder import Encoder
+from dlrm.data.encode.history import History
+from dlrm.data.encode.numeric import Scale, fit_scale
+from dlrm.data.encode.parser import Columns, id_tables
+from dlrm.data.encode.vocabulary import Entries, IdTable, Vocabularies
+from dlrm.data.rng import draw
+from dlrm.data.schema.guess import respelling
+from dlrm.data.schema.infer import ALL_DIFFERENT, FEWEST_DISTINCT, Schema
+from dlrm.data.store.spill import Spill
+from dlrm.data.store.split import Fates, Split
+from dlrm.data.threads import map_ahead
+from dlrm.errors import DlrmError
+
+_SAMPLE_ROWS, _SAMPLE_CELLS = 200_000, 16_000_000
+_KEYWORDS, _FIRST_IDS = 256, 2000
+
+
+class Fitted(NamedTuple):
+    encoder: Encoder
+    final_encoder: Encoder | None
+    """With the held-out rows' ids, where there are such rows."""
+    notes: list[str]
+
+
+class _Table(NamedTuple):
+    table: IdTable | None
+    """None for a column that turned out to hold a different id in each row."""
+    stages: list[tuple[Entries, np.ndarray]]
+    """Its vocabulary with its ids' ages: from the training rows, then with the held-out ones."""
+    notes: list[str]
+
+
+def fit_encoders(
+    schema: Schema, spill: Spill, split: Split, base: Encoder | None, history: History
+) -> Fitted:
+    settings = schema.settings
+    census = _Census(settings, spill, split)
+    _check_classes(settings, census)
+
+    def fit_table(n: int) -> _Table:
+        name, seen = spill.tables[n], spill.dictionaries[n].entries()
+        table = IdTable(
+            name,
+            spill.hashed.get(name, 0),
+            name in spill.hashed,
+            round(census.ids[n] / census.rows, 3),
+        )
+        counts, held_out = (census.counts[n] * (seen.keys != 0)[:, None]).T
+        different = (
+            counts.sum() == np.count_nonzero(counts) >= max(FEWEST_DISTINCT * 0.9, census.rows / 2)
+        )
+        if different and name in schema.guessed and name in settings.categorical:
+            return _Table(None, [], [f"{name} {ALL_DIFFERENT}"])
+        last_seen = base.vocabularies.ages(n) + 1 if base else np.empty(0, np.int32)
+        rows, ages = np.arange(len(last_seen)), np.pad(last_seen, (0, len(counts) - len(last_seen)))
+        stages = []
+        for seen_now in [counts, counts + held_out] * (not table.hashed):
+            ages[seen_now > 0] = 0
+            rows = _choose(seen.keys, seen_now, ages, rows, settings.for_column(columns[name]))
+            stages.append((seen.take(rows), ages[rows]))
+        return _Table(table, stages, _compare_spellings(name, seen, name in settings.lists))
+
+    columns = id_tables(settings)
+    fitted = list(map_ahead(fit_table, range(len(columns))))
+    tables = [each.table for each in fitted if each.table]
+    row_ids = [name for name, each in zip(columns, fitted, strict=True) if not each.table]
+    kept = [name for name in settings.categorical if name not in row_ids]
+    settings = settings.model_copy(
+        update={"train": [], "valid": [], "categorical": kept, "ignore": settings.ignore + row_ids}
+    )
+    notes = [note for each in fitted for note in each.notes]
+    if not settings.feature_columns():
+        reasons = "".join(f"; {note}" for note in [*schema.notes, *notes])
+        raise DlrmError(f"there is no column to learn from, beside the label{reasons}")
+    scales, history = base.scales if base else census.scales(), history.with_run(split.sketch)
+    stages = zip(*(each.stages for each in fitted if each.stages), strict=True)
+    encoder, *final = (
+        Encoder(settings, scales, Vocabularies.build(tables, next(stages, [])), history)
+        for _ in range(1 + (census.held_out > 0))
+    )
+    days = {f"{name}:day" for name in settings.timestamps}
+    names = Counter([*(table.name for table in encoder.tables), *days.intersection(kept)])
+    if twice := [name for name, count in names.items() if count > 1]:
+        raise DlrmError(f"the column {twice[0]!r} has the name of a derived table: rename it")
+    return Fitted(encoder, final[0] if final else None, notes)
+
+
+def _check_classes(settings: DataConfig, census: "_Census") -> None:
+    if not census.clicks and settings.positive is not None:
+        raise DlrmError(f"no training row's label is {settings.positive!r}: check data.positive")
+    if census.clicks in (0, census.rows):
+        lacking = "negatives" if census.clicks else "positives"
+        sampled = ", or raise data.negative_rate" * (settings.negative_rate < 1)
+        raise DlrmError(
+            f"there are no {lacking} to learn from: {settings.label!r} is {int(census.clicks > 0)} "
+            f"in every training row. Add rows of the other class{sampled}"
+        )
+
+
+def _compare_spellings(name: str, seen: Entries, are_lists: bool) -> list[str]:
+    """Refuses one id in two spellings. `Drama` beside `drama.` may be meant, and gets a note."""
+    words = seen.text[:_FIRST_IDS].to_pylist()
+    latest = set(seen.text[-_FIRST_IDS // 4 :].to_pylist())
+    if advice := respelling(latest, set(words), are_lists):
+        raise DlrmError(f"in the column {name!r}, {advice}")
+    first: dict[str, str] = {}
+    for word in sorted(words) if len(words) <= _KEYWORDS else []:
+        plain = unicodedata.normalize("NFKC", word).casefold().removesuffix(".")
+        if first.setdefault(plain, word) != word:
+            return [f"{name} holds both {first[plain]!r} and {word!r}, which are different ids"]
+    return []
+
+
+def _choose(
+    keys: np.ndarray, counts: np.ndarray, ages: np.ndarray, known: np.ndarray, settings: DataConfig
+) -> np.ndarray:
+    """A vocabulary, as places in the dictionary: the known ids, then new ones from the most
+    frequent down. Once it is full, they take the rows of the least recently seen, or the rarest."""
+    is_new = counts >= settings.min_count
+    is_new[known] = False
+    new = np.flatnonzero(is_new)
+    new = new[np.lexsort((keys[new], -counts[new]))]
+    room = len(new) if settings.max_ids is None else max(settings.max_ids - len(known), 0)
+    rows, waiting = np.concatenate([known, new[:room]]), new[room:][: len(known)]
+    if len(waiting):
+        stale = np.lexsort((-np.arange(len(known)), counts[known], -ages[known]))[: len(waiting)]
+        is_better = counts[waiting] > counts[known[stale]]
+        rows[stale[is_better]] = waiting[is_better]
+    return rows
+
+
+class _Census:
+    """One pass over the log: exact counts of ids, and a sample of the training rows' numbers."""
+
+    def __init__(self, settings: DataConfig, spill: Spill, split: Split) -> None:
+        from dlrm.kernels import ids
+
+        self.settings, self._sample = settings, []
+        self.rows = self.clicks = self.held_out = 0
+        self.ids = [0] * len(spill.tables)
+        self.counts = [np.zeros((len(each), 2), np.int64) for each in spill.dictionaries]
+        """For each table, its ids' counts in the training rows and in the held-out rows."""
+        width = max(len(settings.numeric) + len(settings.timestamps), 1)
+        rate = min(_SAMPLE_ROWS, _SAMPLE_CELLS // width) / split.log.rows
+
+        def count(block: tuple[Columns, Fates]) -> tuple[Columns, Fates]:
+            columns, fates = block
+            sides = np.where(fates.train, 0, np.where(fates.held_out, 1, -1)).astype(np.int8)
+            for n, (lengths, places) in enumerate(columns.by_table()):
+                own = sides if lengths is None else sides.repeat(lengths)
+                self.ids[n] += int(np.count_nonzero(own == 0))
+                if spill.tables[n] not in spill.hashed:
+                    ids.tally(places, own, self.counts[n])
+            return block
+
+        for columns, (numbers, train, held_out, _) in map_ahead(count, split.blocks(), threads=1):
+            self.rows += int(train.sum())
+            self.held_out += int(held_out.sum())
+            self.clicks += int(np.count_nonzero(columns.labels[train]))
+            some = np.flatnonzero(train & (draw(numbers, "statistics") < rate))
+            self._sample.append(np.vstack([columns.numbers[:, some], columns.seconds[:, some]]))
+
+    def scales(self) -> list[Scale]:
+        scales, settings = [], self.settings
+        columns = np.concatenate(self._sample, axis=1)
+        for name, values in zip(settings.numeric + settings.timestamps, columns, strict=True):
+            own = settings.for_column(name)
+            assert own.numeric_transform != "auto"
+            transform, buckets = own.numeric_transform, own.numeric_buckets
+            if is_time := name in settings.timestamps:
+                stated = settings.overrides.get(name)
+                transform = (stated and stated.numeric_transform) or "standard"
+                buckets *= "bucket" in settings.timestamp_tables
+            scales.append(fit_scale(name, values, transform, buckets, is_time=is_time))
+        return scales

@@ -1,0 +1,250 @@
+"""From raw files to a store: infer the schema, parse, split, fit the encoder, encode."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from dlrm.config import Config, DataConfig, InputsConfig
+from dlrm.data.encode.encoder import Encoder
+from dlrm.data.encode.history import History, Overlap
+from dlrm.data.encode.parser import id_tables
+from dlrm.data.manifest import DamagedDataError, read_manifest, signature, write_manifest
+from dlrm.data.read.csv_dialect import CRITEO_COLUMNS
+from dlrm.data.read.files import File, find_files
+from dlrm.data.read.names import brief
+from dlrm.data.read.source import Source
+from dlrm.data.schema.infer import (
+    Inference,
+    Schema,
+    SchemaMismatch,
+    stated_columns,
+    with_date_orders,
+)
+from dlrm.data.schema.settings import for_resuming, for_retraining, refuse_contradictions
+from dlrm.data.store.fit import Fitted, fit_encoders
+from dlrm.data.store.leaks import refuse_leaks
+from dlrm.data.store.spill import Log, Spill, version
+from dlrm.data.store.split import Split
+from dlrm.data.store.store import ENCODERS, LOCK, MANIFEST, SPLITS, Store, is_store, seal
+from dlrm.data.store.writer import write_rows
+from dlrm.durable import locked, remove
+from dlrm.errors import DlrmError
+from dlrm.notes import log
+
+_MOST_NOTES = 20
+
+
+def prepare(
+    config: Config, out: Path, base: Encoder | None = None, resumed: Encoder | None = None
+) -> Store:
+    """The store for `config.data`, written into `out` unless it is already there and whole.
+
+    With `base`, its features stay as they are, and its ids keep their rows. `resumed` is the
+    encoder of a run that is to go on: one of format 1 gets the very rows that it had.
+    """
+    if _names_store(config):
+        return _open_given(config, base)
+    preparation = _Preparation(config, base, resumed)
+    if preparation.is_done_in(out):
+        try:
+            return Store.open(out)
+        except DamagedDataError as error:
+            log.warning("%s: preparing it again", str(error).partition(". Delete")[0])
+    with _claimed(out):
+        preparation.write(out)
+    return Store.open(out, verify=False)
+
+
+def is_current(
+    config: Config, out: Path, base: Encoder | None = None, resumed: Encoder | None = None
+) -> bool:
+    """Whether the store in `out` was prepared from these very files and settings."""
+    return _names_store(config) or _Preparation(config, base, resumed).is_done_in(out)
+
+
+def _names_store(config: Config) -> bool:
+    return any(map(is_store, config.data.train + config.data.valid))
+
+
+def _open_given(config: Config, base: Encoder | None) -> Store:
+    data = config.data
+    if len(data.train) > 1 or data.valid:
+        raise DlrmError(
+            "a store holds its own training and validation rows, so it must be the only input: "
+            "give it alone as --train, or prepare all the files together"
+        )
+    store = Store.open(data.train[0])
+    refuse_contradictions(store.encoder.settings, data, ["train"], f"the store {store.path}")
+    tables, rows = store.encoder.tables, config.inputs.table_rows
+    if rows is not None and rows != [table.rows for table in tables]:
+        raise DlrmError(f"{store.path} was not prepared with these inputs.table_rows")
+    _check_dense(config.inputs, store.encoder.settings)
+    if base and store.base != base.lineage() and not _can_follow(store, base):
+        raise DlrmError(
+            f"{store.path} was not prepared from the run in training.init_from, which has other "
+            "ids or has learned its validation rows: train on the raw files, or prepare them "
+            "with that setting"
+        )
+    return store
+
+
+def _can_follow(store: Store, base: Encoder) -> bool:
+    """Whether its rows mean what they do in `base`, which has learned none that it holds out."""
+    ours, theirs = store.encoder.history, base.history
+    is_learned = ours and theirs and Overlap([theirs.latest, theirs.earlier], ours.latest)
+    return store.encoder.extends(base) and not (store.held_out and is_learned)
+
+
+@contextmanager
+def _claimed(out: Path) -> Iterator[None]:
+    is_ours = (out / LOCK).exists()
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        is_ours = bool(read_manifest(out / MANIFEST))
+    if out.exists() and not is_ours and (not out.is_dir() or any(out.iterdir())):
+        raise DlrmError(f"{out} exists and is not a store: choose a new or empty folder")
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+        with locked(out / LOCK, f"another job is preparing {out}: wait, or use another folder"):
+            if not (out / MANIFEST).exists():
+                write_manifest(out / MANIFEST, {"unfinished": True})
+            yield
+    except OSError as error:
+        raise DlrmError(f"cannot write the store {out}: {error}") from None
+
+
+def _check_dense(inputs: InputsConfig, settings: DataConfig) -> None:
+    found = len(settings.numeric) + len(settings.timestamps)
+    if inputs.dense not in (None, found):
+        raise DlrmError(
+            f"inputs.dense is {inputs.dense}, but the data has {found} numeric or time columns"
+        )
+
+
+class _Preparation:
+    """All that a store depends on, with the files as they are at this moment."""
+
+    def __init__(self, config: Config, base: Encoder | None, resumed: Encoder | None) -> None:
+        if not config.data.train:
+            raise DlrmError("name the rows to train on with --train (data.train)")
+        self.config, self.notes = config, list[str]()
+        self.format_1 = resumed if resumed and not resumed.history else None
+        self.base = self.format_1 or base
+        self.train, self.valid = find_files(config.data.train), find_files(config.data.valid)
+        if self.format_1:
+            self.settings = for_resuming(self.format_1.settings, config.data)
+        else:
+            self.settings = for_retraining(base.settings, config.data) if base else config.data
+            self._read_each_file_once()
+        if config.inputs.table_rows is not None and not self.base:
+            keys = ["hash_rows", "overrides", "timestamp_tables", "numeric_buckets"]
+            keys += ["max_ids", "min_count"] if self.settings.cuts_vocabularies() else []
+            stated = self.settings.changed(*keys)
+            if idle := [key for key in stated if getattr(self.settings, key)]:
+                raise DlrmError(f"data.{idle[0]} has no effect beside inputs.table_rows")
+            plain = {"numeric_buckets": 0, "timestamp_tables": []}
+            self.settings = self.settings.model_copy(update=plain)
+
+    def is_done_in(self, out: Path) -> bool:
+        with suppress(OSError, ValueError, KeyError, TypeError):
+            return self._signature(self.settings) in read_manifest(out / MANIFEST)["signatures"]
+        return False
+
+    def write(self, out: Path) -> None:
+        """An older store in `out` stays whole until the last step."""
+        schema, history, spill, train = self._parse(out / "parts")
+        settings, valid = schema.settings, None
+        if self.valid:
+            needed = [name for name in stated_columns(settings) if name not in settings.ignore]
+            if not (valid := spill.add(Source.of_files(self.valid, settings, needed, False))).rows:
+                raise DlrmError(f"{', '.join(settings.valid)} has no rows to validate on")
+            train.dropped.add(valid.dropped)
+        split = Split(settings, self.config.seed, train, valid, None if self.format_1 else history)
+        refuse_leaks(schema, split)
+        encoder, final_encoder, notes = (
+            Fitted(self.format_1, None, [])
+            if self.format_1
+            else fit_encoders(schema, spill, split, self.base, history)
+        )
+        if len(notes := [*schema.notes, *notes]) > _MOST_NOTES:
+            notes[_MOST_NOTES:] = [f"and {len(notes) - _MOST_NOTES} more notes on columns"]
+        write_manifest(out / MANIFEST, {"unfinished": True})
+        for name in SPLITS + ENCODERS:
+            remove(out / name)
+        for name, each in zip(ENCODERS, filter(None, [encoder, final_encoder]), strict=False):
+            each.save(out / name)
+        content = write_rows(out, encoder, final_encoder, spill, split)
+        notes += train.dropped.notes() + split.notes(content["valid"]["arrays"]["labels"][1][0])
+        # A run's saved config states the roles that were guessed, and means this same store.
+        resolved = self.settings.model_copy(update=encoder.roles())
+        labelled = resolved.model_copy(update={"label": encoder.label})
+        signatures = list(map(self._signature, (self.settings, resolved, labelled)))
+        content |= {"notes": self.notes + notes, "base": self.base and self.base.lineage()}
+        seal(out, encoder, content | {"signatures": signatures})
+        remove(out / "parts")
+
+    def _signature(self, settings: DataConfig) -> str:
+        files = [list(map(version, each)) for each in (self.train, self.valid)]
+        inputs, base = self.config.inputs, self.base and self.base.lineage()
+        seed = (not settings.valid or settings.negative_rate < 1) and self.config.seed
+        keys = settings.model_dump(mode="json", exclude={"train", "valid"})
+        return signature(files, inputs.table_rows, inputs.dense, base, keys, seed)
+
+    def _read_each_file_once(self) -> None:
+        """However many patterns and links lead to it. One that validates does not also train."""
+        first: dict[object, File] = {}
+        for file in self.valid + self.train:
+            first.setdefault(file.identity, file)
+        validating = {file.identity for file in self.valid}
+        withheld = [file.name for file in self.train if file.identity in validating]
+        twice = [
+            f.name for f in self.train if first[f.identity] is not f and f.name not in withheld
+        ]
+        self.train, self.valid = (
+            [file for file in files if first[file.identity] is file]
+            for files in (self.train, self.valid)
+        )
+        if not self.train:
+            raise DlrmError(
+                f"{brief(withheld)} cannot both train and validate: leave --valid out, and a share "
+                "of its rows is held out"
+            )
+        if withheld:
+            count = len(self.train)
+            self.notes.append(
+                f"training on {count:,} file(s), without the validation file {brief(withheld)}"
+            )
+        self.notes += [f"named twice or through a link, and read once: {brief(twice)}"] * bool(
+            twice
+        )
+
+    def _parse(self, folder: Path) -> tuple[Schema, History, Spill, Log]:
+        settings, base = self.settings, self.base
+        named = [*stated_columns(settings), *settings.features]
+        expected = named if settings.label else CRITEO_COLUMNS
+        source = Source.of_files(self.train, settings, expected, guessing=not base)
+        all_hashed = self.config.inputs.table_rows is not None
+        inference = None if base else Inference(settings, source, all_hashed)
+        while True:
+            schema = inference.schema() if inference else Schema(with_date_orders(settings, source))
+            _check_dense(self.config.inputs, schema.settings)
+            history = (base and base.history) or History(schema.all_different)
+            spill = Spill(folder, schema.settings, self._hash_sizes(schema), history.unhashed, base)
+            with suppress(SchemaMismatch):
+                return schema, history, spill, spill.add(source, inference)
+
+    def _hash_sizes(self, schema: Schema) -> dict[str, int]:
+        settings = schema.settings
+        tables, stated = id_tables(settings), self.config.inputs.table_rows
+        if self.base:
+            if stated not in (None, [table.rows for table in self.base.tables]):
+                raise DlrmError("inputs.table_rows differs from the run in training.init_from")
+            return {each.name: each.rows for each in self.base.vocabularies.tables if each.hashed}
+        if stated is None:
+            sizes = {name: settings.for_column(column).hash_rows for name, column in tables.items()}
+            return {name: size for name, size in sizes.items() if size}
+        if len(stated) != len(tables):
+            raise DlrmError(
+                f"inputs.table_rows gives {len(stated)} sizes, but the data has {len(tables)} "
+                "id columns"
+            )
+        return dict(zip(tables, stated, strict=True))

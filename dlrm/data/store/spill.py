@@ -1,0 +1,197 @@
+"""Parsed rows on disk, in parts of whole files. A rerun keeps these, being most of the work."""
+
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from tqdm import tqdm
+
+from dlrm.config import DataConfig
+from dlrm.data.encode.encoder import Encoder
+from dlrm.data.encode.history import row_hashes
+from dlrm.data.encode.parser import Columns, Dropped, Parsed, Parser, id_tables
+from dlrm.data.encode.vocabulary import Dictionary
+from dlrm.data.manifest import read_manifest, signature, write_manifest
+from dlrm.data.read.block import Block
+from dlrm.data.read.files import File
+from dlrm.data.read.source import Source
+from dlrm.data.schema.column_parsers import buffers
+from dlrm.data.schema.infer import Inference, with_date_orders
+from dlrm.data.threads import map_ahead
+from dlrm.durable import checksum, remove
+from dlrm.formats import FORMAT
+
+PART_BYTES = 64 << 20
+_FILES = ("columns", "hashes", "ids")
+_ENTRY = pa.schema({"key": pa.uint64(), "id": pa.large_string()})
+
+
+@dataclass
+class Log:
+    """Some files' parsed rows, with each id as its place in a dictionary, or its hashed row."""
+
+    folder: Path
+    rows: int = 0
+    clicks: int = 0
+    dropped: Dropped = field(default_factory=Dropped)
+    times: list[list[float] | None] = field(default_factory=list)
+    """Each timestamp column's range, where it never goes backwards."""
+    parts: list[tuple[str, int]] = field(default_factory=list)
+    """Each one's folder, and its number of blocks."""
+
+    def blocks(self) -> Iterator[Columns]:
+        arrays = self._arrays("columns", len(Columns._fields))
+        return (Columns(*block) for block in arrays)
+
+    def hashes(self) -> Iterator[np.ndarray]:
+        return (hashes for (hashes,) in self._arrays("hashes", 1))
+
+    def _arrays(self, name: str, count: int) -> Iterator[list[np.ndarray]]:
+        for part, blocks in self.parts:
+            with (self.folder / part / name).open("rb") as file:
+                for _ in range(blocks):
+                    yield [np.load(file) for _ in range(count)]
+
+
+class Spill:
+    """Parses files into `folder`, and numbers their ids. A `base`'s ids come first, by row."""
+
+    def __init__(
+        self,
+        folder: Path,
+        settings: DataConfig,
+        hashed: Mapping[str, int],
+        unhashed: Sequence[str],
+        base: Encoder | None,
+    ) -> None:
+        self.folder, self.settings, self.hashed = folder, settings, hashed
+        self.tables = list(id_tables(settings))
+        self.dictionaries = [Dictionary() for _ in self.tables]
+        for table, dictionary in enumerate(self.dictionaries if base else []):
+            assert base
+            dictionary.add(*base.vocabularies.entries(table))
+        self._used: set[Path] = set()
+        self._in_hashes = [table not in unhashed for table in self.tables]
+        keys = settings.model_dump(mode="json", exclude={"train", "valid"})
+        self._signature = signature(FORMAT, keys, hashed, unhashed, base and base.digest().hex())
+
+    def add(self, source: Source, inference: Inference | None = None) -> Log:
+        """With the `inference` that the settings came from, surprising cells are put to it."""
+        parser = Parser(with_date_orders(self.settings, source), labelled=True)
+        spelling = source.match(parser.wanted, in_each_file=[self.settings.label or ""])
+        code = functools.partial(self._code, parser, spelling, inference)
+        times: list[list[float] | None] = [[] for _ in self.settings.timestamps]
+        log = Log(self.folder, dropped=Dropped(source.titles()), times=times)
+        parts = source.parts(PART_BYTES)
+        with tqdm(unit=" rows", unit_scale=True, disable=None, leave=False) as bar:
+            for part in parts:
+                self._signature = signature(self._signature, [version(f) for f, _ in part.inputs])
+                folder = self.folder / self._signature
+                if restored := self._restore(folder):
+                    log = restored
+                    self._used.add(folder)
+                    continue
+                # Ids get their places in the order that threads meet them, so later parts are void.
+                for stale in set(self.folder.glob("*")) - self._used:
+                    remove(stale)
+                self._used.add(folder)
+                sizes = list(map(len, self.dictionaries))
+                _write(folder, map_ahead(code, part.blocks([*spelling.values()])), log, bar)
+                if part is not parts[-1]:
+                    self._keep(folder, sizes, log)
+        return log
+
+    def _code(
+        self,
+        parser: Parser,
+        spelling: Mapping[str, str],
+        inference: Inference | None,
+        make_block: Callable[[], Block],
+    ) -> tuple[Columns, np.ndarray, Dropped]:
+        from dlrm.kernels import ids
+
+        def reconsider(name: str) -> None:
+            if inference:
+                inference.reconsider(name, block)
+
+        def number(table: int, keys: np.ndarray, out: np.ndarray) -> None:
+            if size := self.hashed.get(self.tables[table]):
+                ids.hashed_rows(keys, size, out)
+            else:
+                out[:] = self.dictionaries[table].add(keys, parsed.text_of(table))
+
+        block = make_block()
+        parsed = parser.parse(block, spelling, reconsider)
+        for name in self._surprises(parsed) if inference else []:
+            reconsider(name)
+        hashes = row_hashes(parsed.columns, self._in_hashes)
+        return parsed.columns.renumbered(number), hashes, parsed.dropped
+
+    def _surprises(self, parsed: Parsed) -> Iterator[str]:
+        """The id columns that hold lists, and the numeric ones that hold what must be ids."""
+        for table, name in enumerate(self.settings.categorical):
+            data, offsets = buffers(parsed.text_of(table))
+            if self.settings.list_separator.encode() in data[offsets[0] : offsets[-1]].tobytes():
+                yield name
+        for n in np.flatnonzero((np.abs(parsed.columns.numbers) > 1e15).any(axis=1)):
+            yield self.settings.numeric[n]
+
+    def _keep(self, folder: Path, sizes: list[int], log: Log) -> None:
+        """Adds what a rerun needs. Parts are not flushed to disk, so it must check them."""
+        with pa.ipc.new_file(str(folder / "ids"), _ENTRY) as file:
+            for dictionary, size in zip(self.dictionaries, sizes, strict=True):
+                file.write_batch(pa.record_batch([*dictionary.entries(size)], schema=_ENTRY))
+        content = vars(log) | {"folder": None, "dropped": vars(log.dropped)}
+        write_manifest(folder / "part.json", {"log": content, "check": _check(folder)})
+
+    def _restore(self, folder: Path) -> Log | None:
+        if not (folder / "part.json").exists():
+            return None
+        content = read_manifest(folder / "part.json")
+        if content["check"] != _check(folder):
+            return None
+        log = content["log"]
+        with pa.memory_map(str(folder / "ids")) as file:
+            reader = pa.ipc.open_file(file)
+            for table, dictionary in enumerate(self.dictionaries):
+                keys, text = reader.get_batch(table).columns
+                dictionary.add(keys.to_numpy().copy(), text)
+        return Log(**log | {"folder": self.folder, "dropped": Dropped(**log["dropped"])})
+
+
+def version(file: File) -> list[Any]:
+    return [file.identity, file.size, *file.changed]
+
+
+def _check(folder: Path) -> str:
+    return signature([checksum(folder / name) for name in _FILES])
+
+
+def _write(
+    folder: Path, blocks: Iterator[tuple[Columns, np.ndarray, Dropped]], log: Log, bar: tqdm
+) -> None:
+    folder.mkdir(parents=True)
+    count = 0
+    with (folder / "columns").open("wb") as file, (folder / "hashes").open("wb") as hash_file:
+        for columns, hashes, dropped in blocks:
+            for array in columns:
+                np.save(file, array)
+            np.save(hash_file, hashes)
+            count += 1
+            log.rows += len(hashes)
+            log.clicks += int(np.count_nonzero(columns.labels))
+            log.dropped.add(dropped)
+            log.times = [_extend(*pair) for pair in zip(log.times, columns.seconds, strict=True)]
+            bar.update(len(hashes))
+    log.parts.append((folder.name, count))
+
+
+def _extend(span: list[float] | None, seconds: np.ndarray) -> list[float] | None:
+    times = np.concatenate([span or [], seconds[~np.isnan(seconds)]])
+    if span is None or (np.diff(times) < 0).any():
+        return None
+    return [*times[:1].tolist(), *times[-1:].tolist()]
