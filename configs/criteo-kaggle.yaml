@@ -25,6 +25,7 @@ optimizer:
   weight_decay: 0
   table_weight_decay: 0
 training:
+  unknown_rate: 0
   batch_size: 128
   epochs: 1
   patience: 0

@@ -26,6 +26,7 @@ optimizer:
   weight_decay: 0
   table_weight_decay: 0
 training:
+  unknown_rate: 0
   batch_size: 2048
   epochs: 1
   patience: 0

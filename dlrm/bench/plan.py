@@ -10,6 +10,8 @@ from dlrm.config.section import Section
 Mode = Literal["train", "predict"]
 Peer = Literal["pytorch", "pytorch-per-table", "torchrec", "floor"]
 
+PLOT_TITLE = "dlrm bench"
+"""In a plot's metadata, it marks the file as one that may be replaced."""
 USUAL_PEERS: tuple[Peer, ...] = ("pytorch", "torchrec", "floor")
 
 

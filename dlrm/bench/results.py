@@ -6,7 +6,7 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-from dlrm.bench.plan import Mode
+from dlrm.bench.plan import PLOT_TITLE, Mode
 from dlrm.memory.memory_report import format_bytes
 from dlrm.text_table import format_table
 
@@ -105,4 +105,4 @@ def plot(rows: Sequence[Row], path: Path) -> None:
         panel.set_ylim(bottom=0)
         panel.yaxis.set_major_formatter("{x:,.0f}")
     figure.legend(*panels[1, 0].get_legend_handles_labels(), loc="outside right upper")
-    figure.savefig(path, dpi=120)
+    figure.savefig(path, dpi=120, metadata={"Title": PLOT_TITLE})

@@ -10,6 +10,8 @@ FORMAT_1_SETTINGS: dict[str, Any] = {
     "model.interaction": "dot",
     "model.network": None,
     "optimizer.table_name": None,
+    "training.learn_held_out": False,
+    "training.unknown_rate": 0.0,
 }
 """Keys that format 1 lacked or had another default for, with the values that its runs used."""
 

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from dlrm.checkpoint.snapshot import ALL_PARTS, MANIFEST, SCORING_PARTS, Checkpoint
+from dlrm.checkpoint.snapshot import ALL_PARTS, MANIFEST, SCORING_PARTS, Checkpoint, Progress
 from dlrm.checkpoint.tensor_file import DamagedError
 from dlrm.config import Config, dump_config
 from dlrm.durable import PARTIAL_SUFFIX, discard, locked, remove, write_text
@@ -23,13 +23,19 @@ class RunFolder:
         self.checkpoints = self.path / "checkpoints"
 
     def best(self, verify: Collection[str] | None = SCORING_PARTS) -> Checkpoint:
-        """The checkpoint that validated best, or else the newest. A checkpoint gives itself.
+        """The checkpoint that scores: the final one, or else the one that validated best, or else
+        the newest. A checkpoint gives itself.
 
         `verify` names the parts to check, beside the config and the encoder. None checks sizes.
         """
         if (self.path / MANIFEST).exists():
             return _opened(self.path, verify)
         self._check_is_run()
+        if (newest := self.newest(verify=None)) and self.final_path(newest.progress).exists():
+            try:
+                return _opened(self.final_path(newest.progress), verify)
+            except DamagedError as error:
+                raise DamagedError(f"{error}. Rerun {self.path}/config.yaml to remake it") from None
         newest = self.newest(verify, only_if_best=True)
         if newest is None:
             raise DlrmError(f"{self.path} has no checkpoint yet")
@@ -43,6 +49,12 @@ class RunFolder:
     def forget_damaged_best(self, newest: Checkpoint) -> None:
         """Stops naming a damaged checkpoint as the best, so that the run ends with a usable one."""
         progress = newest.progress
+        try:
+            if (final := self.final_path(progress)).exists():
+                _opened(final, ALL_PARTS)
+        except DamagedError as error:
+            log.warning("%s; it will be made again", error)
+            discard(final)
         if _is_best(newest):
             return
         try:
@@ -72,6 +84,10 @@ class RunFolder:
     def checkpoint_path(self, step: int) -> Path:
         return self.checkpoints / f"step-{step:09}"
 
+    def final_path(self, progress: Progress) -> Path:
+        """Where the chosen checkpoint goes once it has learned the held-out rows."""
+        return self.checkpoints / f"final-{progress.chosen_step:09}"
+
     @contextmanager
     def claimed(self) -> Iterator[None]:
         """Makes the folder a run if it is new or empty, and keeps other jobs out of it."""
@@ -89,8 +105,8 @@ class RunFolder:
         for folder in self.path, self.checkpoints:
             for partial in folder.glob(f".*{PARTIAL_SUFFIX}"):
                 remove(partial)
-        for path in self._checkpoint_paths():
-            if path > self.checkpoint_path(step):
+        for path in [*self._checkpoint_paths(), *self.checkpoints.glob("final-*")]:
+            if int(path.name[-9:]) > step:
                 aside = path.with_name(f"damaged-{path.name}")
                 remove(aside)
                 path.rename(aside)
@@ -109,7 +125,7 @@ class RunFolder:
                 continue
             if best_step is not None:
                 kept.add(self.checkpoint_path(best_step))
-        for path in set(paths) - kept:
+        for path in [*set(paths) - kept, *sorted(self.checkpoints.glob("final-*"))[:-1]]:
             discard(path)
 
     def _write_marker(self) -> None:

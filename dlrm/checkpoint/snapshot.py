@@ -14,7 +14,7 @@ from dlrm.checkpoint import migrations
 from dlrm.checkpoint.tensor_file import DamagedError, TensorFile, Value, blocks, header, raw
 from dlrm.config import Config, dump_config
 from dlrm.data import Encoder
-from dlrm.durable import staged, write_text
+from dlrm.durable import checksum, staged, write_text
 from dlrm.errors import DlrmError
 from dlrm.formats import FORMAT, check_format
 
@@ -41,6 +41,11 @@ class Progress(BaseModel):
     plateau_loss: float | None = None
     """The log loss that early stopping wants beaten."""
     stale_validations: int = 0
+
+    @property
+    def chosen_step(self) -> int:
+        """The checkpoint that validated best, or else the newest."""
+        return self.step if self.best_step is None else self.best_step
 
 
 class _Manifest(BaseModel):
@@ -85,7 +90,7 @@ class Checkpoint:
         names = [name for name in self._files if name not in skipped]
 
         def is_whole(name: str) -> bool:
-            return (self.path / name).is_file() and _measure(self.path / name) == self._files[name]
+            return (self.path / name).is_file() and checksum(self.path / name) == self._files[name]
 
         with ThreadPoolExecutor() as pool:
             for name, whole in zip(names, pool.map(is_whole, names), strict=True):
@@ -133,7 +138,7 @@ def write_checkpoint(
         (folder / "config.yaml").write_text(dump_config(config), encoding="utf-8")
         encoder.save(folder / "encoder")
         files = {
-            file.relative_to(folder).as_posix(): _measure(file)
+            file.relative_to(folder).as_posix(): checksum(file)
             for file in sorted(folder.rglob("*"))
             if file.is_file()
         }
@@ -179,11 +184,3 @@ def _write_tensors(path: Path, values: Mapping[str, Value]) -> tuple[int, int]:
 
 def _size(path: Path) -> int | None:
     return path.stat().st_size if path.is_file() else None
-
-
-def _measure(path: Path) -> tuple[int, int]:
-    crc = 0
-    with path.open("rb") as file:
-        while chunk := file.read(1 << 20):
-            crc = zlib.crc32(chunk, crc)
-        return file.tell(), crc

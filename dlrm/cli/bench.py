@@ -6,7 +6,7 @@ from typing import Annotated, Any, get_args
 
 from typer import Option
 
-from dlrm.bench.plan import USUAL_PEERS, Mode, Peer, Plan
+from dlrm.bench.plan import PLOT_TITLE, USUAL_PEERS, Mode, Peer, Plan
 from dlrm.cli import options
 from dlrm.cli.sizing import Source, sized_job
 from dlrm.errors import DlrmError
@@ -96,3 +96,5 @@ def _check_plot(path: Path) -> None:
         raise DlrmError("--plot needs matplotlib: pip install matplotlib")
     if path.suffix.lower() not in (".png", ".svg", ".pdf") or not path.parent.is_dir():
         raise DlrmError(f"--plot takes a .png, .svg or .pdf in a folder that exists, not {path}")
+    if path.is_file() and path.stat().st_size and PLOT_TITLE.encode() not in path.read_bytes():
+        raise DlrmError(f"{path} exists and is no earlier plot: choose another --plot")

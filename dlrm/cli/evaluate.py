@@ -26,7 +26,7 @@ def evaluate(
     model: options.Model = None,
     assignments: options.Set = None,
 ) -> None:
-    """Measure a run's best checkpoint on labelled rows."""
+    """Measure a run's model on labelled rows."""
     how = {"batch_size": batch_size, "precision": precision, "quantize": quantize}
     what: dict[str, Any] = {"run": str(run), "model": model, "file": file, "by": by, "user": user}
     job = what | how | {"set": parse_assignments(assignments or [])}

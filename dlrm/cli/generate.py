@@ -12,8 +12,10 @@ def generate(
     file: Annotated[Path, Argument(metavar="FILE", help=".csv, .parquet, or else Criteo's text.")],
     rows: Annotated[int, Option(min=1, help="How many rows.")],
     seed: Annotated[int, Option(min=0, help="Draws the rows. The planted model is fixed.")] = 0,
+    force: Annotated[bool, Option("--force", help="Replace FILE if it exists.")] = False,
 ) -> None:
     """Write a Criteo-like log with a planted signal."""
     from dlrm import data
 
-    print_fields({"file": file, "rows": rows, "best_possible_auc": data.generate(file, rows, seed)})
+    best = data.generate(file, rows, seed, force)
+    print_fields({"file": file, "rows": rows, "best_possible_auc": best})

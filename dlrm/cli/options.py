@@ -11,15 +11,18 @@ from dlrm.training.start import open_config
 
 ConfigFile = Annotated[Path | None, Argument(metavar="[CONFIG]", help="A YAML config.")]
 Run = Annotated[Path, Argument(metavar="RUN", help="A run folder, or one of its checkpoints.")]
-File = Annotated[str, Argument(metavar="FILE", help="A file, a folder or a glob.")]
+File = Annotated[str, Argument(metavar="FILE", help="A file, folder, glob or URL.")]
 
 Train = Annotated[
-    list[str] | None, Option("--train", help="A file, folder, glob or store. Repeatable.")
+    list[str] | None, Option("--train", help="A file, folder, glob, URL or store. Repeatable.")
 ]
 Valid = Annotated[
     list[str] | None, Option("--valid", help="Validation data. By default a tenth is held out.")
 ]
 Label = Annotated[str | None, Option("--label", help="The column to predict.")]
+Features = Annotated[
+    list[str] | None, Option("--features", metavar="A,B", help="Use these columns and no others.")
+]
 Categorical = Annotated[
     list[str] | None, Option("--categorical", metavar="A,B", help="Columns of ids.")
 ]
@@ -29,9 +32,13 @@ Numeric = Annotated[
 Lists = Annotated[
     list[str] | None, Option("--lists", metavar="A,B", help="Columns of lists of ids.")
 ]
+Timestamps = Annotated[
+    list[str] | None, Option("--timestamps", metavar="A,B", help="Columns of dates or times.")
+]
 Ignore = Annotated[
     list[str] | None, Option("--ignore", metavar="A,B", help="Columns to leave out.")
 ]
+InitFrom = Annotated[str | None, Option("--init-from", metavar="RUN", help="A run to start from.")]
 
 Model = Annotated[
     str | None, Option("--model", metavar="MODULE:CLASS", help="A network of your own.")
@@ -55,7 +62,7 @@ Quantize = Annotated[
 
 def build_config(path: Path | Config | None, assignments: list[str] | None, **flags: Any) -> Config:
     """The config file, then `--set`, then the flags that were given, named as in `dlrm.train`."""
-    for role in flags.keys() & ROLES:
+    for role in flags.keys() & {*ROLES, "features"}:
         flags[role] = column_names(flags[role])
     return load_settings(open_config(path), parse_assignments(assignments or []), **flags)
 

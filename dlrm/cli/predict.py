@@ -1,6 +1,5 @@
 """`dlrm predict`."""
 
-from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Option
@@ -15,7 +14,7 @@ from dlrm.parallel.torchrun import is_first_rank
 def predict(
     run: options.Run,
     file: options.File,
-    out: Annotated[Path, Option(help="Where the scores go: .csv, .tsv or .parquet.")],
+    out: Annotated[str, Option(metavar="FILE", help="A .csv, .tsv or .parquet path or URL.")],
     keep: Annotated[
         list[str] | None, Option(metavar="COL", help="A column to copy out. Repeatable.")
     ] = None,
@@ -33,7 +32,7 @@ def predict(
         "run": str(run),
         "model": model,
         "file": file,
-        "out": str(out),
+        "out": out,
         "keep": keep or [],
     }
     job = what | how | {"set": parse_assignments(assignments or [])}

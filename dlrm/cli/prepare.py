@@ -17,10 +17,13 @@ def prepare(
     valid: options.Valid = None,
     label: options.Label = None,
     seed: options.Seed = None,
+    features: options.Features = None,
     categorical: options.Categorical = None,
     numeric: options.Numeric = None,
     lists: options.Lists = None,
+    timestamps: options.Timestamps = None,
     ignore: options.Ignore = None,
+    init_from: options.InitFrom = None,
     assignments: options.Set = None,
 ) -> None:
     """Encode a log into a store that many runs can train from. `train` does this by itself."""
@@ -31,14 +34,22 @@ def prepare(
         valid=valid,
         label=label,
         seed=seed,
+        features=features,
         categorical=categorical,
         numeric=numeric,
         lists=lists,
+        timestamps=timestamps,
         ignore=ignore,
+        init_from=init_from,
     )
     from dlrm import data
 
-    store = data.prepare(settings, out)
+    base = None
+    if settings.training.init_from:
+        from dlrm.checkpoint import RunFolder
+
+        base = RunFolder(settings.training.init_from).best(verify=()).encoder()
+    store = data.prepare(settings, out, base)
     for note in store.encoder.describe(), *store.notes:
         log_note(note)
     print_fields({"store": out, "train_rows": len(store.train), "valid_rows": len(store.valid)})

@@ -25,7 +25,7 @@ _OPTION_TYPES = {
 _FLAG_KEYS = {
     name: f"{section}.{name}"
     for section, names in {
-        "data": ("train", "valid", "label", *ROLES),
+        "data": ("train", "valid", "label", "features", *ROLES),
         "training": ("batch_size", "epochs", "max_steps", "init_from", "profile"),
     }.items()
     for name in names
@@ -66,6 +66,10 @@ def load_settings(
     flagged = load_config(None, {_FLAG_KEYS.get(name, name): given[name] for name in given})
     # A role flag takes its columns out of whichever role the config gave them.
     moved = {column for role in ROLES for column in getattr(flagged.data, role)}
+    # And `--features` takes all other columns out of theirs.
+    if features := flagged.data.features:
+        moved |= set(features) & set(config.data.ignore)
+        moved |= set(config.data.feature_columns()) - set(features)
     roles = {
         f"data.{role}": [column for column in getattr(config.data, role) if column not in moved]
         + getattr(flagged.data, role)

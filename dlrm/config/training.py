@@ -81,6 +81,10 @@ class TrainingConfig(Section):
     """Steps between validations. By default there are up to four an epoch, one at its end."""
     patience: NonNegativeInt = 4
     """Stop after this many validations without a better log loss. 0 never stops early."""
+    learn_held_out: bool = True
+    """At the end, train the best checkpoint on the rows that were held out to choose it."""
+    unknown_rate: float = Field(default=0.01, ge=0, le=0.05)
+    """The least share of a table's lookups that train the row for unknown ids."""
     log_every_steps: PositiveInt = 50
     """Steps between points on the training curve, and between checks for divergence."""
     precision: Literal["auto"] | Precision = "auto"

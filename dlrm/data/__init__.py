@@ -2,7 +2,9 @@
 
 from dlrm.data.encode.encoder import Encoder
 from dlrm.data.encode.scan import Scan
+from dlrm.data.read.files import natural_order
 from dlrm.data.read.frames import to_table
+from dlrm.data.schema.column_parsers import as_written
 from dlrm.data.schema.settings import READING_KEYS, RETRAINING_KEYS
 from dlrm.data.store.prepare import is_current, prepare
 from dlrm.data.store.samples import Samples
@@ -18,9 +20,11 @@ __all__ = [
     "Scan",
     "Store",
     "UnseenRows",
+    "as_written",
     "generate",
     "is_current",
     "is_store",
+    "natural_order",
     "prepare",
     "to_table",
 ]

@@ -1,8 +1,6 @@
 """`dlrm predict` and `dlrm evaluate`, as each of their ranks runs them."""
 
-import glob
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
@@ -15,7 +13,7 @@ from dlrm.checkpoint import Checkpoint, RunFolder
 from dlrm.config import Config, load_config, refuse_unused_keys
 from dlrm.data import READING_KEYS
 from dlrm.errors import DlrmError
-from dlrm.inference.output import score_writer
+from dlrm.inference.output import check_output, score_writer
 from dlrm.inference.predictor import Predictor
 from dlrm.inference.scorer import Scorer
 from dlrm.inference.weights import load_model, scoring_config
@@ -39,12 +37,12 @@ def evaluate_file(world: World, job: Job) -> dict[str, Any]:
 
 def predict_file(world: World, job: Job) -> int:
     """Writes the scores, and returns how many there are."""
-    out, keep = Path(job["out"]), job["keep"]
+    out, keep = job["out"], job["keep"]
     names = [*keep, "probability"]
     if len(set(names)) < len(names):
         raise DlrmError(f"the output's columns would repeat a name: {', '.join(names)}")
-    _check_is_not_input(out, job["file"])
     predictor = _predictor(world, job)
+    check_output(out, names, job["file"], predictor.encoder.settings.feature_columns())
     blocks = predictor.scan(job["file"], keep, batch_size=job["batch_size"])
     if not world.is_leader:
         return sum(len(logits) for logits, _, _ in blocks)
@@ -58,14 +56,6 @@ def predict_file(world: World, job: Job) -> int:
             rows += len(logits)
             bar.update(len(logits))
     return rows
-
-
-def _check_is_not_input(out: Path, source: str) -> None:
-    if out.is_dir():
-        raise DlrmError(f"--out {out} is a folder: name a file")
-    inputs = [Path(path).resolve() for path in (source, *glob.glob(source, recursive=True))]  # noqa: PTH207
-    if any(out.resolve().is_relative_to(path) for path in inputs):
-        raise DlrmError(f"--out {out} would become part of the input {source}: write it elsewhere")
 
 
 def _predictor(world: World, job: Job) -> Predictor:

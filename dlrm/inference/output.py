@@ -2,45 +2,102 @@
 
 import csv
 import io
+import shutil
+import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import BinaryIO
 
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 import pyarrow.parquet as pq
+from pyarrow import fs
 
+from dlrm.config import DataConfig
+from dlrm.data import as_written
+from dlrm.data.read.files import CODECS, find_files, locate
+from dlrm.data.read.source import Source
 from dlrm.durable import staged
 from dlrm.errors import DlrmError
+from dlrm.paths import is_url
 
 Write = Callable[[pa.Table], None]
 
-_OTHER_FORMATS = [".json", ".jsonl", ".pq", ".arrow", ".xlsx", ".bz2", ".xz", ".zip"]
+_OTHER_FORMATS = [".json", ".jsonl", ".pq", ".arrow", ".feather", ".xlsx", ".xz", ".zip"]
 _DESCRIPTORS = Path("/dev"), Path("/dev/fd"), Path("/proc/self/fd")
 
 
+def check_output(out: str, names: Sequence[str], source: str, features: Sequence[str]) -> None:
+    """Refuses to write into the input, or over anything but an earlier file of scores."""
+    system, path = locate(out)
+    if (suffix := PurePosixPath(path).suffix).lower() in _OTHER_FORMATS:
+        raise DlrmError(f"cannot write {suffix}: name a .csv, .tsv or .parquet file")
+    if (info := system.get_file_info(path)).type == fs.FileType.Directory:
+        raise DlrmError(f"--out {out} is a folder: name a file")
+    if _is_stream(out):
+        return
+    existing = find_files([out]) if info.is_file else []
+    target, folder = (Path(locate(each)[1]).resolve() for each in (out, source))
+    inputs = {file.identity for file in find_files([source])} if existing else set()
+    if target.is_relative_to(folder) or inputs.intersection(file.identity for file in existing):
+        raise DlrmError(f"--out {out} would become part of the input {source}: write it elsewhere")
+    if existing and info.size:
+        try:
+            columns = Source.of_files(
+                existing, DataConfig(), names[-1:], guessing=False
+            ).own_columns
+        except DlrmError:
+            columns = []
+        # A log may have a column of that name too, but it also has all that the model reads.
+        has_scores = columns[-1:] == names[-1:] and not set(features) <= set(columns)
+        if columns != names and not has_scores:
+            raise DlrmError(f"{out} exists and is no file of scores: choose another --out")
+
+
 @contextmanager
-def score_writer(path: Path, names: Sequence[str], list_separator: str) -> Iterator[Write]:
+def score_writer(out: str, names: Sequence[str], list_separator: str) -> Iterator[Write]:
     """Writes Parquet, TSV or else CSV, by the suffix. The file appears only once it is complete."""
-    if path.suffix.lower() in _OTHER_FORMATS:
-        raise DlrmError(f"cannot write {path.suffix}: name a .csv, .tsv or .parquet file")
-    suffixes = [suffix.lower() for suffix in path.suffixes[-2:]]
-    compression = {".gz": "gzip", ".zst": "zstd"}.get(path.suffix.lower())
+    suffixes = PurePosixPath(locate(out)[1].lower()).suffixes[-2:]
     with ExitStack() as stack:
-        # A pipe, a terminal or a redirected /dev/stdout must not be replaced.
-        if path.exists() and (not path.is_file() or path.parent in _DESCRIPTORS):
-            file = stack.enter_context(path.open("ab"))
-        else:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            file = stack.enter_context(stack.enter_context(staged(path.resolve())).open("wb"))
-        if compression:
-            file = stack.enter_context(pa.CompressedOutputStream(file, compression))
+        file = stack.enter_context(_uploaded(out) if is_url(out) else _replaced(out))
+        if suffixes and (codec := CODECS.get(suffixes[-1][1:])):
+            file = stack.enter_context(pa.CompressedOutputStream(file, codec))
         if ".parquet" in suffixes:
             yield stack.enter_context(_parquet_writer(file, names))
         else:
             yield _text_writer(file, names, "\t" if ".tsv" in suffixes else ",", list_separator)
+
+
+def _is_stream(out: str) -> bool:
+    """A pipe, a terminal or a redirected /dev/stdout, which is appended to and never replaced."""
+    path = Path(out)
+    return path.exists() and (not path.is_file() or path.parent in _DESCRIPTORS)
+
+
+@contextmanager
+def _replaced(out: str) -> Iterator[BinaryIO]:
+    if _is_stream(out):
+        with Path(out).open("ab") as stream:
+            yield stream
+        return
+    path = Path(out).expanduser().resolve()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with staged(path) as partial, partial.open("wb") as file:
+        if path.exists():
+            shutil.copymode(path, partial)
+        yield file
+
+
+@contextmanager
+def _uploaded(url: str) -> Iterator[BinaryIO]:
+    """Through a local file, since closing a remote one after a failure would publish a part."""
+    system, path = locate(url)
+    with tempfile.TemporaryDirectory(prefix="dlrm-") as folder:
+        with (local := Path(folder, "scores")).open("wb") as file:
+            yield file
+        fs.copy_files(str(local), path, destination_filesystem=system)
 
 
 @contextmanager
@@ -70,7 +127,7 @@ def _text_writer(
     file.write(header.getvalue().encode())
 
     def write(table: pa.Table) -> None:
-        columns = [as_text(column, list_separator) for column in table.columns]
+        columns = [as_written(column, list_separator) for column in table.columns]
         # Arrow quotes all text or none, so only blocks that need it get quotes.
         special = (pc.match_substring_regex(c, f'["\r\n{delimiter}]') for c in columns[:-1])
         quoting = "needed" if any(pc.any(found).as_py() for found in special) else "none"
@@ -80,9 +137,3 @@ def _text_writer(
         pyarrow.csv.write_csv(pa.table(columns, names=list(names)), file, options)
 
     return write
-
-
-def as_text(column: pa.ChunkedArray, list_separator: str) -> pa.ChunkedArray:
-    if isinstance(column.type, pa.ListType | pa.LargeListType | pa.FixedSizeListType):
-        return pc.binary_join(column.cast(pa.list_(pa.string())), list_separator)
-    return column.cast(pa.string())

@@ -2,7 +2,8 @@
 
 import math
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import re
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -48,16 +49,13 @@ class Predictor:
     ) -> None:
         self.model, self.encoder, self.device = model, encoder, device
         self._logits, self._reading = logits, reading
+        self._noted: set[str] = set()
 
     def predict(self, rows: Rows, batch_size: int | None = None) -> NDArray[np.float32]:
         """Each row's probability of a click, in order.
 
         In a dict of columns a lone value stands for a whole column, so a dict of those is one row.
         """
-        if isinstance(rows, Mapping) and self.encoder.is_row(rows):
-            rows = [rows]
-        if isinstance(rows, list | tuple) and all(isinstance(row, Mapping) for row in rows):
-            return self._score(self.encoder.encode_rows(rows), batch_size).sigmoid_().numpy()
         blocks = [logits.sigmoid_() for logits, _, _ in self.scan(rows, batch_size=batch_size)]
         return torch.cat([torch.empty(0, dtype=torch.float32), *blocks]).numpy()
 
@@ -83,7 +81,11 @@ class Predictor:
         for batch, kept in _in_bursts(scan) if self.device.type == "cpu" else scan:
             yield self._score(batch, batch_size), batch, kept
         for note in scan.notes:
-            log_note(note)
+            # A server would repeat the same few notes for every request.
+            kind = re.sub(r"[\d,.]+| in \S+ \(.*|such as.*", "", note)
+            if not (scan.source.in_memory and kind in self._noted):
+                self._noted.add(kind)
+                log_note(note)
 
     def _score(self, block: Batch, batch_size: int | None) -> Tensor:
         size = default_batch_size(self.device) if batch_size is None else batch_size
@@ -117,7 +119,7 @@ def load(
     model: NetworkClass | str = None,
     verify: bool = True,
 ) -> Predictor:
-    """A run's best checkpoint, or the checkpoint that `run` names, ready to score.
+    """A run's model, or the checkpoint that `run` names, ready to score.
 
     `model` is the class that the run was trained with, if any. `verify=False` skips the checksums.
     """

@@ -13,7 +13,7 @@ def find_sizes(config: Config) -> tuple[InputShape, Config]:
     """The sizes of the config's data, or else those it states, and the config sized to suit."""
     if not config.data.train and config.training.init_from is None:
         shape = stated_shape(config)
-        if idle := config.data.changed("label", "valid", *ROLES):
+        if idle := config.data.changed("label", "valid", "features", *ROLES):
             raise DlrmError(f"data.{idle[0]} has no effect without --train")
         return shape, resolve_defaults(config, len(shape.tables), None)
     # Reading data needs Arrow, which stated sizes can do without.
@@ -26,7 +26,7 @@ def find_sizes(config: Config) -> tuple[InputShape, Config]:
         return base.shape, resolve_defaults(config, len(base.shape.tables), None)
     with tempfile.TemporaryDirectory(prefix="dlrm-") as folder:
         store = prepare(config, Path(folder, "store"), base)
-        shape = store.encoder.shape
+        shape = store.final_encoder.shape
         return shape, resolve_defaults(config, len(shape.tables), len(store.train))
 
 

@@ -43,9 +43,12 @@ class Optimizer:
         self._average_rate = dense.new_zeros(())
 
     def initialize(self, batch_size: int) -> None:
-        # A sample's gradient is divided by the batch size, and the accumulators hold squares.
         if "sum" in self.table_state:
-            self.table_state["sum"].fill_(self.config.table_prior / batch_size**2)
+            self.table_state["sum"].fill_(self.initial_sum(batch_size))
+
+    def initial_sum(self, batch_size: int) -> float:
+        """A sample's gradient is divided by the batch size, and the accumulators hold squares."""
+        return self.config.table_prior / batch_size**2
 
     def rescale(self, old_batch_size: int, batch_size: int) -> None:
         """Keeps the weight of all that Adagrad has seen, against batches of another size."""

@@ -24,6 +24,9 @@ class WholeValue:
     def write(self, start: int, block: Tensor) -> None:
         self.local[start : start + len(block)] = block
 
+    def fill(self, rows: Tensor, value: Tensor | float) -> None:
+        self.local[rows] = value
+
 
 class ShardedValue(WholeValue):
     """A value whose row `r` is row `r // size` on rank `r % size`.
@@ -47,6 +50,9 @@ class ShardedValue(WholeValue):
     def write(self, start: int, block: Tensor) -> None:
         mine, held = self._own(block, start)
         held.copy_(mine)
+
+    def fill(self, rows: Tensor, value: Tensor | float) -> None:
+        super().fill(rows[rows % self.world.size == self.world.rank] // self.world.size, value)
 
     def _own(self, block: Tensor, start: int) -> tuple[Tensor, Tensor]:
         """This rank's rows of a block, and where it keeps them."""

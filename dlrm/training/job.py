@@ -1,5 +1,8 @@
 """One rank's training job: claims the run folder, gets data and weights ready, runs the loop."""
 
+import functools
+import gc
+import math
 from contextlib import ExitStack
 from typing import Any
 
@@ -7,13 +10,14 @@ import torch
 
 from dlrm.checkpoint import Checkpoint, Progress, RunFolder
 from dlrm.config import Config, load_config
-from dlrm.data import Store
+from dlrm.data import Encoder, Store
 from dlrm.kernels import kernel_name
 from dlrm.memory import choose_placement
 from dlrm.model import Model, NetworkClass, compute_dtype, float32_defaults, import_network
 from dlrm.notes import log, show_notes
 from dlrm.parallel.replica import Replica
 from dlrm.parallel.world import World
+from dlrm.training.final import learn_held_out
 from dlrm.training.loop import Loop
 from dlrm.training.resume import check_ranks_agree
 from dlrm.training.retraining import warm_start
@@ -46,29 +50,63 @@ def run_job(world: World, job: dict[str, Any]) -> dict[str, Any]:
                 stack.enter_context(run.claimed())
                 found = set_up(run, config, network, job["saved_settings"])
         config, store_path, saved, base = world.broadcast(found)
-        store = Store.open(store_path)
+        store = Store.open(store_path, verify=False)  # Rank 0 has.
         check_ranks_agree(world, {"the data": store.fingerprint})
         progress = _resumed_progress(saved, config, len(store.train))
-        if is_finished(config, progress, len(store.train)):
-            log.info("%s is finished: %s", run.path, how_to_continue(config, progress))
-            return progress.model_dump()
+        was_finished = is_finished(config, progress, len(store.train))
+        is_sharded = functools.cache(lambda: _place(world, config, store, network))
 
-        step = _build_step(world, config, store, network)
-        with world.heartbeat():
-            if saved is not None:
-                saved.restore(step.state())
-                step.model.logit_shift = saved.logit_shift
-                log.info("resuming from step %d", progress.step)
-            elif base is not None:
-                warm_start(step, base, store)
-            else:
-                step.initialize(config.training.batch_size or 1)
-            if world.is_leader:
-                run.begin(config, progress.step)
-        Loop(step, store, run, progress).train()
+        def build_step(encoder: Encoder) -> Step:
+            sharded, precision = is_sharded(), config.training.precision
+            model = Model(encoder.shape, config, network, store.train.click_rate)
+            model.compute_dtype = compute_dtype(precision, config.kernels, world.device)
+            return Step(Replica(model, world, sharded))
+
+        if not was_finished:
+            _train(build_step(store.encoder), store, run, progress, saved, base)
+        is_due = store.held_out and config.training.learn_held_out
+        if is_due and not world.broadcast(run.final_path(progress).exists()):
+            gc.collect()  # The last step's tables, before the next one's.
+            learn_held_out(build_step(store.final_encoder), store, run, progress)
+        elif was_finished:
+            log.info("%s is finished: %s", run.path, how_to_continue(config, progress))
+    return progress.model_dump()
+
+
+def _train(
+    step: Step,
+    store: Store,
+    run: RunFolder,
+    progress: Progress,
+    saved: Checkpoint | None,
+    base: Checkpoint | None,
+) -> None:
+    config, world = step.model.config, step.world
+    log.info(
+        "training %s parameters on %s rows, validating on %s: batch %d, %d x %s, %s kernels, %s",
+        f"{sum(math.prod(v.shape) for v in step.replica.weights().values() if v.trained):,}",
+        f"{len(store.train):,}",
+        f"{len(store.valid):,}",
+        config.training.batch_size,
+        world.size,
+        world.device.type,
+        kernel_name(config.kernels, world.device.type),
+        str(step.model.compute_dtype).removeprefix("torch."),
+    )
+    with world.heartbeat():
+        if saved is not None:
+            saved.restore(step.state())
+            step.model.logit_shift = saved.logit_shift
+            log.info("resuming from step %d", progress.step)
+        elif base is not None:
+            warm_start(step, base, store.encoder)
+        else:
+            step.initialize(config.training.batch_size or 1)
+        if world.is_leader:
+            run.begin(config, progress.step)
+    Loop(step, store, run, progress).train()
     if ran_out_of_patience(config, progress):
         log.info("stopped early: %d validations brought no gain", progress.stale_validations)
-    return progress.model_dump()
 
 
 def _resumed_progress(saved: Checkpoint | None, config: Config, rows: int) -> Progress:
@@ -80,23 +118,10 @@ def _resumed_progress(saved: Checkpoint | None, config: Config, rows: int) -> Pr
     return progress
 
 
-def _build_step(world: World, config: Config, store: Store, network: NetworkClass) -> Step:
-    shape, batch_size = store.encoder.shape, config.training.batch_size
-    assert batch_size
-    sharded = choose_placement(shape, config, batch_size, world, network)
+def _place(world: World, config: Config, store: Store, network: NetworkClass) -> bool:
+    """Whether tables are sharded. The final encoder's are the largest."""
+    assert config.training.batch_size
     if config.tables.placement == "sharded" and world.size == 1:
         log.info("a lone device holds every shard")
-    model = Model(shape, config, network, store.train.click_rate)
-    model.compute_dtype = compute_dtype(config.training.precision, config.kernels, world.device)
-    log.info(
-        "training %s parameters on %s rows, validating on %s: batch %d, %d x %s, %s kernels, %s",
-        f"{sum(parameter.numel() for parameter in model.parameters()):,}",
-        f"{len(store.train):,}",
-        f"{len(store.valid):,}",
-        batch_size,
-        world.size,
-        world.device.type,
-        kernel_name(config.kernels, world.device.type),
-        str(model.compute_dtype).removeprefix("torch."),
-    )
-    return Step(Replica(model, world, sharded))
+    shape = store.final_encoder.shape
+    return choose_placement(shape, config, config.training.batch_size, world, network)

@@ -8,10 +8,9 @@ from contextlib import ExitStack, contextmanager
 
 from dlrm.batch import Batch
 from dlrm.checkpoint import Checkpoint, Progress, RunFolder
-from dlrm.checkpoint.snapshot import NotFiniteError, assist_checkpoint, write_checkpoint
 from dlrm.config import Config
-from dlrm.data import Store
-from dlrm.errors import DlrmError, StoppedError
+from dlrm.data import Store, UnseenRows
+from dlrm.errors import StoppedError
 from dlrm.metrics import MetricAccumulator, Metrics
 from dlrm.optim import rate_factor
 from dlrm.parallel.prefetch import prefetch
@@ -19,6 +18,7 @@ from dlrm.parallel.signals import on_stop_signals
 from dlrm.training.divergence import diverged, first_non_finite
 from dlrm.training.profile import PROFILED_STEPS, profiled
 from dlrm.training.reporter import Reporter
+from dlrm.training.saving import save_checkpoint
 from dlrm.training.step import Step
 from dlrm.training.stopping import (
     is_finished,
@@ -43,6 +43,7 @@ class Loop:
         assert self.config.training.batch_size
         self.batch_size = self.config.training.batch_size
         self.last_step = last_step(self.config, len(store.train))
+        self._unseen = UnseenRows(store.encoder, store.train, self.config.training.unknown_rate)
         self._first_step = self._logged_step = progress.step
         self._unlogged_samples = 0
         self._saved_at = time.monotonic()
@@ -76,10 +77,10 @@ class Loop:
                         break
 
     def _batches(self, epoch: int, start: int) -> Iterator[Batch]:
-        shuffle = (self.config.seed, epoch) if self.config.training.shuffle else None
-        return prefetch(
-            self.store.train.batches(self.batch_size, start, shuffle), self.world.device
-        )
+        key = self.config.seed, epoch
+        shuffle, edit = key if self.config.training.shuffle else None, self._unseen.editor(*key)
+        batches = self.store.train.batches(self.batch_size, start, shuffle, edit)
+        return prefetch(batches, self.world.device)
 
     def _advance(self, samples: int) -> None:
         progress = self.progress
@@ -175,34 +176,15 @@ class Loop:
 
     def _save(self) -> None:
         self._check_finite()
-        progress, state = self.progress, self.step.state()
+        progress, store, is_leader = self.progress, self.store, self.world.is_leader
         path = self.run.checkpoint_path(progress.step)
-        # Only a resumed run is ever asked to save at its first step, which it has on disk.
-        is_saved = progress.step == self._first_step
         with self._untimed(), self.world.heartbeat():
-            if not self.world.is_leader:
-                assist_checkpoint({} if is_saved else state)
-            elif is_saved:
+            if progress.step > self._first_step:
+                save_checkpoint(self.step, path, store.encoder, progress, store.fingerprint)
+                if is_leader:
+                    self.run.prune(self.config.checkpoint.keep)
+            elif is_leader:  # A resumed run has its first step on disk.
                 Checkpoint(path).amend(progress)
-            else:
-                try:
-                    write_checkpoint(
-                        path,
-                        self.config,
-                        self.store.encoder,
-                        state,
-                        progress,
-                        self.store.fingerprint,
-                        self.step.model.logit_shift,
-                    )
-                except NotFiniteError as error:
-                    raise diverged(progress.step, f"{self.world.scope()}{error}") from None
-                except OSError as error:
-                    raise DlrmError(
-                        f"could not write {path}: {error.strerror or error}. Earlier checkpoints "
-                        "are whole, and the same command resumes from them"
-                    ) from None
-                self.run.prune(self.config.checkpoint.keep)
         self._saved_at = time.monotonic()
 
     @contextmanager

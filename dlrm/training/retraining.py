@@ -1,8 +1,11 @@
 """`--init-from`: a new day's run starts from an earlier run's model."""
 
+import torch
+
 from dlrm.checkpoint import Checkpoint
 from dlrm.config import Config, load_config
-from dlrm.data import Store
+from dlrm.data import Encoder
+from dlrm.data.encode.vocabulary import UNKNOWN_ROW
 from dlrm.errors import DlrmError
 from dlrm.model import DTYPES
 from dlrm.training.resume import RESUMABLE_KEYS, differences
@@ -28,8 +31,8 @@ def inherit(base: Checkpoint, config: Config) -> Config:
     return config
 
 
-def warm_start(step: Step, base: Checkpoint, store: Store) -> None:
-    """Gives `step` the base's weights and state, and fresh rows for the ids that are new."""
+def warm_start(step: Step, base: Checkpoint, encoder: Encoder) -> None:
+    """Gives `step` the base's weights and state. An id that is new starts as an unknown one."""
     old_config, old_encoder = base.config(), base.encoder()
     old_batch, new_batch = (c.training.batch_size for c in (old_config, step.model.config))
     assert old_batch and new_batch
@@ -43,7 +46,11 @@ def warm_start(step: Step, base: Checkpoint, store: Store) -> None:
             state[part][key].shape = (table.rows, *state[part][key].shape[1:])
         state["weights"][name].dtype = DTYPES[old_config.tables.dtype]
     base.restore(state)
+    for table_name, numbers in encoder.new_rows(old_encoder).items():
+        name, rows = f"tables/{table_name}", torch.from_numpy(numbers).to(step.world.device)
+        weights = state["weights"][name]
+        weights.fill(rows, weights.read(UNKNOWN_ROW, UNKNOWN_ROW + 1).clone())
+        if accumulators := state["optimizer"].get(f"sum/{name}"):
+            accumulators.fill(rows, step.optimizer.initial_sum(old_batch))
     step.optimizer.rescale(old_batch, new_batch)
-    step.model.logit_shift = (
-        base.logit_shift + old_encoder.logit_offset - store.encoder.logit_offset
-    )
+    step.model.logit_shift = base.logit_shift + old_encoder.logit_offset - encoder.logit_offset

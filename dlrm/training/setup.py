@@ -9,7 +9,7 @@ from dlrm.checkpoint import Checkpoint, RunFolder
 from dlrm.checkpoint.migrations import with_defaults_of_run
 from dlrm.checkpoint.snapshot import ALL_PARTS
 from dlrm.config import Config, load_config, refuse_unused_keys, resolve_defaults
-from dlrm.data import Encoder, Store, is_current, is_store, prepare
+from dlrm.data import RETRAINING_KEYS, Encoder, Store, is_current, is_store, prepare
 from dlrm.durable import discard, remove
 from dlrm.errors import DlrmError
 from dlrm.model import NetworkClass, check_network, with_network
@@ -44,8 +44,9 @@ def set_up(
         config = with_defaults_of_run(config, earlier[0])
         check_same_settings(saved, config, resolved=False)
 
-    with _store_folder(run, config, known, resuming=bool(saved)) as folder:
-        store = prepare(config, folder, known)
+    resumed = saved.encoder() if saved else None
+    with _store_folder(run, config, known, resumed) as folder:
+        store = prepare(config, folder, known, resumed)
         accepted = saved_settings + [other.flatten() for other in earlier]
         refuse_unused_keys(config, store.encoder.shape.dense, has_data=True, saved=accepted)
         config = _resolved(config, store)
@@ -63,7 +64,12 @@ def _resolved(config: Config, store: Store) -> Config:
     """`config` with all that the data decided written into it."""
     encoder = store.encoder
     roles = {f"data.{role}": columns for role, columns in encoder.roles().items()}
-    config = load_config(config, {"data.label": encoder.label, **roles})
+    decided: dict[str, Any] = {"data.label": encoder.label, **roles}
+    if config.training.init_from and encoder.history:
+        decided |= {f"data.{key}": getattr(encoder.settings, key) for key in RETRAINING_KEYS}
+    if not (store.valid or config.training.epochs or config.training.max_steps):
+        decided["training.epochs"] = 1  # Nothing would tell when to stop.
+    config = load_config(config, decided)
     return resolve_defaults(config, len(encoder.shape.tables), len(store.train))
 
 
@@ -78,12 +84,12 @@ def _check_resumes(saved: Checkpoint, config: Config, store: Store) -> None:
 
 @contextmanager
 def _store_folder(
-    run: RunFolder, config: Config, base: Encoder | None, resuming: bool
+    run: RunFolder, config: Config, base: Encoder | None, resumed: Encoder | None
 ) -> Iterator[Path]:
     """Where to prepare. A resumed run's store is replaced only if the new one is accepted."""
     try:
         is_given = any(map(is_store, config.data.train))
-        in_place = not resuming or is_given or is_current(config, run.store, base)
+        in_place = not resumed or is_given or is_current(config, run.store, base, resumed)
     except DlrmError as error:
         raise DlrmError(f"{error}. To resume without the files, use --train {run.store}") from None
     if in_place:

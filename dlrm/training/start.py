@@ -9,9 +9,10 @@ from typing import Any
 from dlrm.config import Config, DeviceKind, load_config, load_settings
 from dlrm.errors import DlrmError
 from dlrm.parallel.launch import launch, starts_processes
+from dlrm.paths import absolute, is_url
 
 Source = Any
-"""A file, folder, glob or store; a list of those; or a table, a frame or a dict of columns."""
+"""A file, folder, glob, URL or store; a list of those; or a table, a frame or a dict of columns."""
 
 
 @dataclass(frozen=True)
@@ -41,9 +42,11 @@ def train(
     epochs: int | None = None,
     max_steps: int | None = None,
     seed: int | None = None,
+    features: Sequence[str] | None = None,
     categorical: Sequence[str] | None = None,
     numeric: Sequence[str] | None = None,
     lists: Sequence[str] | None = None,
+    timestamps: Sequence[str] | None = None,
     ignore: Sequence[str] | None = None,
     init_from: str | os.PathLike[str] | None = None,
     model: type | str | None = None,
@@ -71,27 +74,28 @@ def train(
         epochs=epochs,
         max_steps=max_steps,
         seed=seed,
+        features=features,
         categorical=categorical,
         numeric=numeric,
         lists=lists,
+        timestamps=timestamps,
         ignore=ignore,
         init_from=init_from,
     )
     if not job.out:
         raise DlrmError("name the run folder with --out")
-    folder = _absolute(job.out)
+    if is_url(job.out):
+        raise DlrmError(f"a run folder must be on a mounted file system, which {job.out} is not")
+    folder = Path(absolute(job.out))
     job = load_settings(
         job,
         {"out": str(folder)},
         train=_paths(job.data.train if train is None else train, folder),
         valid=_paths(job.data.valid if valid is None else valid, folder),
-        init_from=job.training.init_from and _absolute(job.training.init_from),
+        init_from=job.training.init_from and absolute(job.training.init_from),
     )
     if not job.data.train:
         raise DlrmError("name the log to train on with --train")
-    for source in job.data.train + job.data.valid:
-        if folder.is_relative_to(source):
-            raise DlrmError(f"--out {folder} lies inside the input {source}: put it elsewhere")
     if isinstance(model, type) and starts_processes(job.devices):
         model = _importable_name(model)
     elif starts_processes(job.devices) and not isinstance(model, str | None):
@@ -139,16 +143,11 @@ def _importable_name(network: type) -> str:
     return f"{network.__module__}:{network.__qualname__}"
 
 
-def _absolute(path: str | os.PathLike[str]) -> Path:
-    """So that the saved config reruns the job from anywhere."""
-    return Path(path).expanduser().absolute()
-
-
 def _paths(source: Source, run_folder: Path) -> list[str]:
     if isinstance(source, str | os.PathLike):
         source = [source]
     if isinstance(source, list | tuple) and all(isinstance(s, str | os.PathLike) for s in source):
-        return [str(_absolute(path)) for path in source]
+        return [absolute(path) for path in source]
     from dlrm.training.frames import keep_frame
 
     return [str(keep_frame(source, run_folder))]

@@ -1,5 +1,6 @@
 import csv
 import json
+import shutil
 import subprocess
 import sys
 
@@ -16,6 +17,7 @@ from tests.runs import (
     cli,
     clicks,
     command,
+    contents,
     run_here,
     succeeds,
     train_arguments,
@@ -72,11 +74,11 @@ def test_evaluate_prints_its_metrics_as_text_or_json(trained, log, capsys):
 def test_a_failed_predict_leaves_the_earlier_output_and_nothing_else(trained, log, tmp_path):
     header, body = log.read_text().split("\n", 1)
     (tmp_path / "in.csv").write_text(f"{header}\n{body * 400}u1,i1,cheap,a,0\n")
-    (tmp_path / "out.csv").write_text("earlier")
+    (tmp_path / "out.csv").write_text("probability\n0.5\n")
     done = cli("predict", trained, tmp_path / "in.csv", "--out", tmp_path / "out.csv")
     assert done.returncode == 1 and "cheap" in done.stderr and "Traceback" not in done.stderr
     assert sorted(path.name for path in tmp_path.iterdir()) == ["in.csv", "out.csv"]
-    assert (tmp_path / "out.csv").read_text() == "earlier"
+    assert (tmp_path / "out.csv").read_text() == "probability\n0.5\n"
 
 
 def test_scores_sent_to_standard_output_are_appended_where_it_is(trained, log, tmp_path):
@@ -92,7 +94,6 @@ def test_mistakes_get_a_message(trained, log, tmp_path):
     out = tmp_path / "out.csv"
     for arguments, message in [
         (["train", "--train", log, "--label", "click"], "--out"),
-        (["train", "--train", tmp_path, "--out", tmp_path / "run"], "inside the input"),
         (["predict", trained, log, "--out", tmp_path / "scores.json"], "cannot write .json"),
         (["train", "--label", "a", "--label=b"], "--label takes one value, but was given a and b"),
         (["predict", trained, log, "--out", out, "--out", log], "--out takes one value"),
@@ -105,3 +106,53 @@ def test_mistakes_get_a_message(trained, log, tmp_path):
     ]:
         assert message in run_here(*arguments)
     assert not out.exists()
+
+
+def test_only_an_earlier_file_of_scores_is_replaced_and_it_keeps_its_mode(
+    trained, log, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    new, link, notes = tmp_path / "new.csv", tmp_path / "link.csv", tmp_path / "notes.csv"
+    pyarrow.csv.write_csv(clicks(seed=1).append_column("probability", [[0.5] * 600]), new)
+    link.symlink_to(new)
+    notes.write_text("mine")
+    before = contents(tmp_path) | contents(log.parent)
+    for source, out in (
+        (new, log),
+        ("~/new.csv", new),
+        (new, link),
+        (link, new),
+        (log, new),
+        (log, notes),
+    ):
+        assert "--out" in run_here("predict", trained, source, "--out", out)
+    assert contents(tmp_path) | contents(log.parent) == before
+    for out in tmp_path / "scores.csv.gz", tmp_path / "scores.parquet":
+        assert run_here("predict", trained, log, "--out", out, "--keep", "user") == 0
+        out.chmod(0o600)
+        assert run_here("predict", trained, log, "--out", out) == 0
+        assert out.stat().st_mode & 0o777 == 0o600
+    assert pq.read_table(out).column_names == ["probability"]
+
+
+def test_generate_and_plots_replace_nothing_of_the_users(log, tmp_path):
+    mine, photo = tmp_path / "mine.csv", tmp_path / "photo.png"
+    for path in mine, photo:
+        path.write_text("mine")
+    assert "--force" in run_here("generate", mine, "--rows", 5)
+    assert "no earlier plot" in run_here("bench", "--train", log, "--plot", photo)
+    assert mine.read_text() == photo.read_text() == "mine"
+    assert run_here("generate", mine, "--rows", 5, "--force") == 0
+    assert len(mine.read_text().splitlines()) == 6
+
+
+def test_a_run_inside_its_input_is_never_read(log, tmp_path):
+    shutil.copy(log, tmp_path / "log.csv")
+    for steps, source in enumerate([tmp_path / "*", tmp_path, tmp_path / "**"], 1):
+        assert run_here(*train_arguments(source, tmp_path / "run"), "--max-steps", steps) == 0
+
+
+def test_features_override_the_roles_of_a_config(trained, tmp_path):
+    flags = ["--out", tmp_path, "--features", "user,price", "--max-steps", 1]
+    assert run_here("train", trained / "config.yaml", *flags) == 0
+    assert dlrm.load(tmp_path).encoder.settings.feature_columns() == ["user", "price"]

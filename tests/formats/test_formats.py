@@ -13,6 +13,7 @@ import pytest
 import dlrm
 from dlrm.checkpoint import RunFolder, migrations
 from dlrm.config import model as model_config
+from tests.runs import assert_same_state
 
 HERE = Path(__file__).parent
 
@@ -63,3 +64,18 @@ def test_new_defaults_reach_neither_an_old_runs_command_nor_its_config(tmp_path,
     old = shutil.copytree(HERE / "v1/run", tmp_path / "old")
     again = dlrm.train(old / "config.yaml", train=kept / "store", out=tmp_path / "again")
     assert RunFolder(again.path).best().config().replay is False
+
+
+def test_an_old_run_resumes_from_its_raw_log_as_from_its_store(kept):
+    copy = shutil.copytree(kept / "run", kept / "copy")
+    dlrm.train(kept / "run/config.yaml", train=kept / "store", max_steps=9)
+    for steps in 6, 9:
+        dlrm.train(copy / "config.yaml", train=kept / "log.csv", max_steps=steps)
+    assert_same_state(copy, kept / "run")
+
+
+def test_an_old_store_with_zeroed_bytes_is_refused(kept):
+    path = kept / "store/train/ids.bin"
+    path.write_bytes(bytes(40) + path.read_bytes()[40:])
+    with pytest.raises(dlrm.DlrmError, match="damaged"):
+        dlrm.train(kept / "run/config.yaml", train=kept / "store", max_steps=5)

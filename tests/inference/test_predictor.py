@@ -66,7 +66,8 @@ def test_metrics_by_a_column_are_those_of_its_rows_alone(model):
     rows = clicks(seed=3)
     results = model.evaluate(rows, by="item", user="item")
     for item, metrics in results["by"].items():
-        assert metrics == pytest.approx(model.evaluate(rows.filter(pc.field("item") == item)), 1e-4)
+        alone = model.evaluate(rows.filter(pc.field("item") == item), user="item")
+        assert metrics == pytest.approx(alone, 1e-4)
     weighted = sum(group["auc"] * group["rows"] for group in results["by"].values()) / len(rows)
     assert (results["user_auc"], results["users"]) == (pytest.approx(weighted), 12)
 
@@ -110,12 +111,28 @@ def score_forked(log):
 def test_a_pickled_model_scores_alike_in_another_process(trained, log, quantize):
     model = dlrm.load(trained, quantize=quantize)
     expected = [model.predict(log, batch_size=50) for _ in range(2)][-1]
-    model.encoder = None
     program = (
         "import pickle, sys, dlrm; model = pickle.load(sys.stdin.buffer); "
-        "model.encoder = dlrm.load(sys.argv[2]).encoder; print(*model.predict(sys.argv[1]))"
+        "print(*model.predict(sys.argv[1]))"
     )
     printed = subprocess.check_output(
-        [sys.executable, "-c", program, log, trained], input=pickle.dumps(model)
+        [sys.executable, "-c", program, log], input=pickle.dumps(model)
     )
     np.testing.assert_allclose(list(map(float, printed.split())), expected, atol=1e-6)
+
+
+def test_requests_from_new_users_are_noted_once(trained, caplog):
+    model = dlrm.load(trained)
+    with caplog.at_level("INFO", "dlrm"):
+        for user in range(50):
+            model.predict({"user": f"new{user}", "item": ["i1", "i2"], "price": 1, "tags": "a"})
+    assert caplog.text.count("most ids are unknown in user") == 1 and len(caplog.records) == 2
+
+
+def test_groups_come_in_order_and_with_their_own_users(model):
+    rows = clicks(seed=3).append_column("day", [[str(n % 12 - 1) for n in range(600)]])
+    groups = model.evaluate(rows, by="day", user="item")["by"]
+    assert list(groups) == [str(day) for day in range(-1, 11)]
+    alone = model.evaluate(rows.filter(pc.field("day") == "3"), user="item")
+    assert groups["3"] == pytest.approx(alone, 1e-4)
+    assert list(model.evaluate(rows, by="item")["by"]) == [f"i{n}" for n in range(12)]

@@ -163,6 +163,7 @@ def test_a_damaged_newest_checkpoint_is_reported_and_the_one_before_used(
 
 def test_a_damaged_best_checkpoint_never_scores_and_a_resume_replaces_it(log, tmp_path, caplog):
     settings = {"training.patience": 2, "training.valid_every_steps": 3}
+    settings["training.learn_held_out"] = False
     run = train(log, tmp_path, settings, epochs=40)
     flip_a_bit(RunFolder(tmp_path).checkpoint_path(run.best_step) / "weights.safetensors")
     with pytest.raises(DlrmError, match=f"damaged.*name {checkpoints(run)[-1]}"):
@@ -224,7 +225,7 @@ def test_a_new_day_cannot_change_the_models_shape(log, trained, tmp_path):
 def test_a_flipped_bit_in_a_large_table_is_found_wherever_it_would_be_used(log, tmp_path):
     settings = {"data.overrides": {"user": {"hash_rows": 6_000_000}}, "optimizer.name": "sgd"}
     run = train(log, tmp_path / "run", settings, max_steps=1)
-    with (checkpoints(run)[0] / "weights.safetensors").open("r+b") as file:
+    with (RunFolder(run.path).best().path / "weights.safetensors").open("r+b") as file:
         file.seek(2**27 + 2**20)
         byte = file.read(1)[0]
         file.seek(-1, os.SEEK_CUR)

@@ -97,9 +97,6 @@ class Encoder:
             if names
         )
 
-    def is_row(self, values: Any) -> bool:
-        return False
-
     def encode_rows(self, rows: Any) -> Batch:
         """Rows in memory, in any form that `predict` takes, as one batch."""
         source = Source.of(rows, self.settings, self.settings.feature_columns())

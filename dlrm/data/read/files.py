@@ -104,7 +104,7 @@ def find_files(patterns: Sequence[str | os.PathLike[str]]) -> list[File]:
             }
         if not found:
             raise DlrmError(f"there is no file at {pattern}")
-        files += [found[name] for name in sorted(found, key=_natural_order)]
+        files += [found[name] for name in sorted(found, key=natural_order)]
     return files
 
 
@@ -171,5 +171,5 @@ def _archive(file: File) -> fs.PyFileSystem:
     return fs.PyFileSystem(fs.FSSpecHandler(archive))
 
 
-def _natural_order(name: str) -> list[str]:
+def natural_order(name: str) -> list[str]:
     return [part.zfill(20) if part.isdigit() else part for part in re.split(r"(\d+)", name)]

@@ -48,6 +48,7 @@ class Source:
         self._headers: dict[tuple[str, ...], File] = {}
         self.own_columns: list[str] = inputs[0][1].schema.names
         """The first file's, without its partitions."""
+        self.in_memory = inputs[0][0].home is None
         self.is_delimited = isinstance(inputs[0][1], DelimitedReader)
         self.columns: list[str] = []
         for file, reader in inputs:
