@@ -38,8 +38,8 @@ class DataConfig(Section):
     """Files, folders, globs or URLs to train on, or one prepared store."""
     valid: list[str] = []
     """The same, to validate on. Without them, training rows are held out."""
-    holdout: Literal["auto", "random", "tail"] = "auto"
-    """Which rows are held out. `auto` is `tail` where a timestamp column is in order."""
+    holdout: Literal["auto", "random", "tail", "time", "user"] = "auto"
+    """Which rows are held out. `auto` takes the latest where the rows are about in time order."""
     valid_fraction: float = Field(default=0.1, gt=0, lt=1)
     """The share of rows held out."""
     negative_rate: float = Field(default=1.0, gt=0, le=1)
@@ -51,6 +51,8 @@ class DataConfig(Section):
     """The label's value for a click, where it is not 1, true or yes."""
     weight: str | None = None
     """The column that holds each row's weight."""
+    user: str | None = None
+    """The column that `holdout: user` and `training.stop_on: user_auc` group rows by."""
     features: list[str] = []
     """The only columns to learn from. By default, all that are not in `ignore`."""
     categorical: list[str] = []
@@ -124,6 +126,8 @@ class DataConfig(Section):
     def _check_keys_act(self) -> Self:
         if self.valid and self.changed("holdout", "valid_fraction"):
             raise ValueError("holdout and valid_fraction have no effect beside data.valid")
+        if self.holdout == "user" and not self.user:
+            raise ValueError("holdout=user needs the users' column in data.user")
         all_hashed = self.hash_rows and all(own.hash_rows != 0 for own in self.overrides.values())
         if all_hashed and self.cuts_vocabularies():
             raise ValueError("min_count and max_ids have no effect beside data.hash_rows")

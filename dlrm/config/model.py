@@ -107,6 +107,11 @@ class ModelConfig(Section):
                 raise ValueError(f"{key} needs model.interaction={needs}")
         return self
 
+    @property
+    def table_dim(self) -> int:
+        """The width of a stored row."""
+        return self.dim
+
     def interaction_for(self, tables: int) -> Literal["dot", "cat", "cross"]:
         if self.interaction != "auto":
             return self.interaction

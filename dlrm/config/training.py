@@ -17,6 +17,7 @@ KernelRule = Literal["sgd", "adagrad", "rowwise_adagrad"]
 """The rules that the kernels apply, and so those that tables can have."""
 OptimizerName = Literal[KernelRule, "adamw"]
 Precision = Literal["fp32", "bf16"]
+StopMetric = Literal["log_loss", "auc", "user_auc"]
 
 _DEFAULT_LR, _DEFAULT_ADAMW_LR = 0.03, 0.001
 
@@ -79,8 +80,10 @@ class TrainingConfig(Section):
     """Whether each epoch takes the rows in a new order."""
     valid_every_steps: PositiveInt | None = None
     """Steps between validations. By default there are up to four an epoch, one at its end."""
+    stop_on: StopMetric = "log_loss"
+    """The validation metric that chooses the checkpoint. `user_auc` needs `data.user`."""
     patience: NonNegativeInt = 4
-    """Stop after this many validations without a better log loss. 0 never stops early."""
+    """Stop after this many validations without a better `stop_on`. 0 never stops early."""
     learn_held_out: bool = True
     """At the end, train the best checkpoint on the rows that were held out to choose it."""
     unknown_rate: float = Field(default=0.01, ge=0, le=0.05)

@@ -50,6 +50,8 @@ def set_up(
         accepted = saved_settings + [other.flatten() for other in earlier]
         refuse_unused_keys(config, store.encoder.shape.dense, has_data=True, saved=accepted)
         config = _resolved(config, store)
+        if config.training.stop_on == "user_auc" and not store.encoder.settings.user:
+            raise DlrmError("training.stop_on=user_auc needs the users' column in data.user")
         if saved:
             _check_resumes(saved, config, store)
     if saved:

@@ -4,6 +4,7 @@ import math
 
 from dlrm.checkpoint import Progress
 from dlrm.config import Config
+from dlrm.config.training import StopMetric
 from dlrm.metrics import Metrics
 
 _DEFAULT_EPOCHS = 10
@@ -56,21 +57,29 @@ def is_finished(config: Config, progress: Progress, rows: int) -> bool:
     )
 
 
-def record_validation(progress: Progress, metrics: Metrics, on_schedule: bool) -> bool:
+def record_validation(
+    progress: Progress, metrics: Metrics, on_schedule: bool, stop_on: StopMetric = "log_loss"
+) -> bool:
     """Notes a validation, and tells whether it is the best so far.
 
     A run's extra validation at its last step is not `on_schedule`. Early stopping ignores it, so
     that a run which is continued stops where an unbroken one would.
     """
-    progress.validated_step, loss = progress.step, metrics["log_loss"]
+    progress.validated_step, loss = progress.step, _loss(metrics, stop_on)
     if loss is None:
         return False
     if on_schedule and (progress.plateau_loss is None or loss < progress.plateau_loss):
         progress.plateau_loss, progress.stale_validations = loss, 0
     elif on_schedule:
         progress.stale_validations += 1
-    best_loss = progress.best.get("log_loss")
+    best_loss = _loss(progress.best, stop_on)
     if best_loss is not None and loss >= best_loss:
         return False
     progress.best_step, progress.best = progress.step, metrics
     return True
+
+
+def _loss(metrics: Metrics, stop_on: StopMetric) -> float | None:
+    """The metric, with a sign that makes lower better."""
+    value = metrics.get(stop_on)
+    return value if value is None or stop_on == "log_loss" else -value

@@ -167,3 +167,27 @@ def test_a_store_with_any_damaged_byte_is_prepared_again_or_refused(save, tmp_pa
         if n % 6 == 0:
             assert prepare(config, out).fingerprint == whole.fingerprint
             assert (out / file.relative_to(whole.path)).read_bytes() == file.read_bytes()
+
+
+TIMES = pd.Series(pd.date_range("2024-01-01", periods=6000, freq="1min"))
+
+
+def test_a_log_nearly_in_time_order_holds_out_its_tail(fit, save):
+    late = pd.to_timedelta(np.random.default_rng(0).exponential(30, 6000), "min")
+    store = fit(save(LOG.assign(time=TIMES - late)), valid=[], **NUMBERED)
+    assert numbers(store.valid) == set(range(5400, 6000)) and "nearly in order" in store.notes[-1]
+
+
+@pytest.mark.parametrize("holdout", ["auto", "time"])
+def test_a_reversed_or_shuffled_log_can_hold_out_its_latest_rows(fit, save, holdout):
+    log = LOG.assign(time=TIMES)
+    log = log[::-1] if holdout == "auto" else log.sample(frac=1, random_state=0)
+    store = fit(save(log), valid=[], holdout=holdout, **NUMBERED)
+    assert numbers(store.valid) == set(range(5400, 6000))
+
+
+def test_users_can_be_held_out_whole(fit, save):
+    store = fit(save(LOG), valid=[], holdout="user", user="user_id", **NUMBERED)
+    train, valid = (set(LOG.user_id[list(numbers(rows))]) for rows in (store.train, store.valid))
+    assert 4 < len(valid) < 20 and not train & valid and len(train | valid) == 100
+    assert len(set(store.valid.spread(6000).users)) == len(valid)

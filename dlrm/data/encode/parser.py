@@ -43,7 +43,8 @@ class Columns(NamedTuple):
     """The lists' ids, one column after another."""
     labels: np.ndarray
     weights: np.ndarray
-    """float32 [rows] each, or empty where they are not read."""
+    users: np.ndarray
+    """[rows] each: float32, float32 and int64 keys, or empty where they are not read."""
 
     def by_table(self) -> list[tuple[np.ndarray | None, np.ndarray]]:
         """Each id table's bag lengths, where it has them, and its ids."""
@@ -122,11 +123,13 @@ def id_tables(settings: DataConfig) -> dict[str, str]:
 
 
 class Parser:
-    def __init__(self, settings: DataConfig, labelled: bool) -> None:
+    def __init__(self, settings: DataConfig, labelled: bool, with_users: bool = False) -> None:
         self.settings = settings
         self.label = settings.label if labelled else None
         self.weight = settings.weight if labelled else None
-        self.wanted = [*filter(None, [self.label, self.weight]), *settings.feature_columns()]
+        self.user = settings.user if with_users else None
+        named = [self.label, self.weight, *settings.feature_columns(), self.user]
+        self.wanted = list(dict.fromkeys(filter(None, named)))
         self._own = {name: settings.for_column(name) for name in settings.feature_columns()}
         self._negatives: set[float] = set()
 
@@ -210,7 +213,9 @@ class Parser:
         lengths = np.array([bag[0] for bag in bags], np.int32).reshape(len(bags), rows)
         items = np.concatenate([keys[:0], *(bag[1] for bag in bags)])
         ids = keys.reshape(len(names), rows)
-        columns = Columns(numbers, seconds, ids, lengths, items, labels, weights)
+        users = each([self.user] if self.user else [], lambda _: lambda a: _hash(as_ids(a))[0])
+        about_rows = labels, weights, next(users, keys[:0]).view(np.int64)
+        columns = Columns(numbers, seconds, ids, lengths, items, *about_rows)
         return columns, [text, *(bag[2] for bag in bags)]
 
     def _labels(self, column: pa.Array) -> np.ndarray:

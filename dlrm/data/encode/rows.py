@@ -22,6 +22,8 @@ class Rows(NamedTuple):
     """int64 [rows], with list columns: where each row's ids begin."""
     labels: np.ndarray | None = None
     weights: np.ndarray | None = None
+    users: np.ndarray | None = None
+    """int64 [rows], in validation rows where `data.user` is set: a hash of each row's user."""
 
     @classmethod
     def joined(cls, blocks: Sequence[Rows]) -> Rows:
@@ -33,15 +35,15 @@ class Rows(NamedTuple):
 
     def take(self, rows: np.ndarray) -> Rows:
         """A copy of the given rows."""
-        dense, lengths, labels, weights = (
+        dense, lengths, *others = (
             array if array is None else array.take(rows, axis=0)
-            for array in (self.dense, self.lengths, self.labels, self.weights)
+            for array in (self.dense, self.lengths, self.labels, self.weights, self.users)
         )
         assert dense is not None
         if lengths is None or self.starts is None:
-            return Rows(dense, self.ids.take(rows, axis=0), None, None, labels, weights)
+            return Rows(dense, self.ids.take(rows, axis=0), None, None, *others)
         ids = gather_runs(self.ids, self.starts[rows], sizes := lengths.sum(axis=1))
-        return Rows(dense, ids, lengths, sizes.cumsum() - sizes, labels, weights)
+        return Rows(dense, ids, lengths, sizes.cumsum() - sizes, *others)
 
     def batch(self, start: int = 0, stop: int | None = None) -> Batch:
         """A view of consecutive rows."""

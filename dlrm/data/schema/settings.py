@@ -20,7 +20,7 @@ READING_KEYS = (
     "skip_bad_rows",
 )
 _SPLITTING = ("train", "valid", "holdout", "valid_fraction")
-RETRAINING_KEYS = (*READING_KEYS, "weight", "negative_rate", "min_count", "max_ids")
+RETRAINING_KEYS = (*READING_KEYS, "weight", "user", "negative_rate", "min_count", "max_ids")
 
 
 def for_scanning(fitted: DataConfig, given: DataConfig | None) -> DataConfig:
@@ -65,7 +65,7 @@ def refuse_contradictions(
         elif key == "overrides":
             stated = {name: own.model_dump(exclude_none=True) for name, own in ours.items()}
             agree = fitted.with_overrides(stated).model_dump() == fitted.model_dump()
-        elif key in ("label", "weight"):
+        elif key in ("label", "weight", "user"):
             agree = fold(ours) == fold(theirs or "")
         else:
             agree = ours == theirs

@@ -27,7 +27,7 @@ def refuse_leaks(schema: Schema, split: Split) -> None:
     rates = np.minimum(min(_ROWS_A_CLASS, _CELLS_A_CLASS / len(suspects)) / totals, 1)
     labels, numbers, columns = _sample(schema, split, rates)
     # Where later rows validate, an id that is only ever seen in one stretch gives nothing away.
-    halves = numbers >= split.log.rows // 2 if split.tail else draw(numbers, "halves") < 0.5
+    halves = numbers >= split.log.rows // 2 if split.is_by_time else draw(numbers, "halves") < 0.5
     leaks = []
     for name in suspects:
         rows, values = columns[name]

@@ -81,7 +81,7 @@ class Spill:
 
     def add(self, source: Source, inference: Inference | None = None) -> Log:
         """With the `inference` that the settings came from, surprising cells are put to it."""
-        parser = Parser(with_date_orders(self.settings, source), labelled=True)
+        parser = Parser(with_date_orders(self.settings, source), labelled=True, with_users=True)
         spelling = source.match(parser.wanted, in_each_file=[self.settings.label or ""])
         code = functools.partial(self._code, parser, spelling, inference)
         times: list[list[float] | None] = [[] for _ in self.settings.timestamps]

@@ -13,6 +13,7 @@ from dlrm.data.store.spill import Log
 from dlrm.errors import DlrmError
 
 _MOST_OF_THE_NEW = 0.75
+_TIMES_SEEN, _IN_ORDER = 100_000, 0.95
 
 
 class Fates(NamedTuple):
@@ -42,11 +43,8 @@ class Split:
         most = round(_MOST_OF_THE_NEW * self._new) if self._relearned else log.rows - 1
         wanted = max(1, round(log.rows * settings.valid_fraction))
         self.held_out = 0 if valid else min(wanted, most)
-        spans = zip(settings.timestamps, log.times, strict=True)
-        ordered = (name for name, span in spans if span and span[0] < span[-1])
-        self._clock = next(ordered, None) if settings.holdout == "auto" else None
-        self.tail = settings.holdout == "tail" or self._clock is not None
-        self._by_content = not valid and not self.tail and self.sketch.repeats_itself()
+        self.how, self._reason = ("random", "") if valid else self._choose(history is None)
+        self.is_by_time = self.how in ("tail", "time")
         self._leaked = Overlap([], Sketch())
         if history and valid:
             self._leaked = Overlap([self.sketch, *learned], Sketch.of(valid.hashes()))
@@ -78,38 +76,92 @@ class Split:
             total = self._valid.rows
             note = f"validating on the {valid_rows:,} of {total:,} rows that were never trained on"
             return [note] if self._leaked else []
+        if not valid_rows and not self._relearned:
+            raise DlrmError(f"data.holdout={self.settings.holdout} left no row to validate on")
         if not valid_rows:
             return [
                 "warning: nothing is validated, since the model has learned all these rows before"
             ]
-        which = "the last" if self.tail else "a random"
+        which = {"tail": "the last", "time": "the latest", "user": "some users'"}.get(self.how)
         reasons = [
-            self._clock and f", since the rows are in order of {self._clock}",
+            self._reason,
             self._relearned and ", among those that no earlier run has learned",
-            self._by_content and ". Some rows come twice, and stay together",
             self._leaked and ", less those that repeat earlier ones",
         ]
         reason = "".join(text for text in reasons if isinstance(text, str))
-        return [f"validating on {which} {valid_rows:,} of {self.log.rows:,} rows{reason}"]
+        return [
+            f"validating on {which or 'a random'} {valid_rows:,} of {self.log.rows:,} rows{reason}"
+        ]
+
+    def _choose(self, strictly: bool) -> tuple[str, str]:
+        """How rows are held out, and why. Format 1 went by time only if `strictly` in order."""
+        settings, how = self.settings, self.settings.holdout
+        if how == "time" and not settings.timestamps:
+            raise DlrmError("data.holdout=time needs a timestamp column: name one in --timestamps")
+        for name, span in zip(settings.timestamps, self.log.times, strict=True):
+            if how == "auto" and span and span[0] < span[-1]:
+                return "tail", f", since the rows are in order of {name}"
+        if how == "time" or (how == "auto" and settings.timestamps and not strictly):
+            for self._clock, times in enumerate(self._sample_times()):
+                name, times = settings.timestamps[self._clock], times[~np.isnan(times)]
+                order = _orderliness(times)
+                if how == "auto" and order > _IN_ORDER:
+                    return "tail", f", since the rows are nearly in order of {name}"
+                if how == "time" or order < -_IN_ORDER:
+                    self._since = _start_of_latest(name, times, settings.valid_fraction)
+                    return "time", f", by {name}"
+        if how in ("auto", "random") and self.sketch.repeats_itself():
+            return "content", ". Some rows come twice, and stay together"
+        return "random" if how == "auto" else how, ""
+
+    def _sample_times(self) -> np.ndarray:
+        stride, start, samples = self.log.rows // _TIMES_SEEN + 1, 0, []
+        for columns in self.log.blocks():
+            samples.append(columns.seconds[:, -start % stride :: stride].copy())
+            start += len(columns.labels)
+        return np.hstack(samples)
 
     def _fates(self) -> Iterator[tuple[np.ndarray, Fates]]:
         start = new_before = 0
-        for hashes in self.log.hashes():
+        keys = self.log.hashes()
+        if self.how in ("time", "user"):
+            keys = (
+                c.users if self.how == "user" else c.seconds[self._clock] for c in self.log.blocks()
+            )
+        for hashes, own in zip(self.log.hashes(), keys, strict=True):
             is_new = self._relearned.is_new(hashes)
-            held = is_new & self._is_held_out(new_before + is_new.cumsum() - 1, hashes)
+            held = is_new & self._is_held_out(new_before + is_new.cumsum() - 1, own)
             numbers = start + np.arange(len(hashes))
             yield hashes, Fates(numbers, ~held, held, held & self._leaked.is_new(hashes))
             start, new_before = start + len(hashes), new_before + int(is_new.sum())
 
-    def _is_held_out(self, places: np.ndarray, hashes: np.ndarray) -> np.ndarray:
-        """`places` count the rows that may be held out."""
+    def _is_held_out(self, places: np.ndarray, keys: np.ndarray) -> np.ndarray:
+        """`places` count the rows that may be held out. `keys` are times, users or row hashes."""
         rows, count = self._new, self.held_out
-        if self.tail or not count:
+        if self.how == "tail" or not count:
             return places >= rows - count
-        if self._by_content:
-            return draw(hashes, self.seed, "holdout") < count / rows
+        if self.how == "time":
+            return keys >= self._since
+        if self.how != "random":
+            return draw(keys, self.seed, "holdout") < count / rows
         # One row from each of `count` even stretches: an exact count, with nothing to remember.
         stretch = places * count // rows
         first, end = (-(-n * rows // count) for n in (stretch, stretch + 1))
         chosen = draw(stretch, self.seed, "holdout") * (end - first)
         return places == first + chosen.astype(np.int64)
+
+
+def _orderliness(times: np.ndarray) -> float:
+    """The correlation of the times' ranks with their places: 1 in order, and -1 in reverse."""
+    ascending = np.sort(times)
+    ranks = np.searchsorted(ascending, times) + np.searchsorted(ascending, times, "right")
+    varies = len(times) > 2 and ascending[0] < ascending[-1]
+    return np.corrcoef(ranks, np.arange(len(times)))[0, 1] if varies else 0.0
+
+
+def _start_of_latest(name: str, times: np.ndarray, share: float) -> float:
+    """Rows of one time stay together, and the earliest ones always train."""
+    later = times[times > times.min(initial=np.inf)]
+    if not len(later):
+        raise DlrmError(f"no rows can be held out by time: {name} has no two different values")
+    return max(np.quantile(times, 1 - share, method="higher"), later.min())

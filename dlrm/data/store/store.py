@@ -68,6 +68,12 @@ def seal(path: Path, encoder: Encoder, content: dict[str, Any]) -> None:
     write_manifest(path / MANIFEST, content | {"checksum": _checksum(path, content)})
 
 
+def rows_digest(arrays: Mapping[str, bytes]) -> str:
+    """From the SHA-256 of each array's file. Those of format 1 count even where they are absent."""
+    every = {name: hashlib.sha256().digest() for name in Rows._fields[:6]} | dict(arrays)
+    return hashlib.sha256(b"".join(every.values())).hexdigest()
+
+
 def _fingerprint(content: Mapping[str, Any], encoder: Encoder) -> str:
     return signature([content[name]["digest"] for name in SPLITS[:2]], encoder.digest().hex())
 
@@ -79,8 +85,6 @@ def _checksum(path: Path, content: Mapping[str, Any]) -> str:
 
 def _verify(path: Path, content: dict[str, Any]) -> None:
     def file_digest(split: str, array: str) -> bytes:
-        if array not in content[split]["arrays"]:
-            return hashlib.sha256().digest()
         with (path / split / f"{array}.bin").open("rb") as file:
             return hashlib.file_digest(file, "sha256").digest()
 
@@ -92,8 +96,9 @@ def _verify(path: Path, content: dict[str, Any]) -> None:
         raise ValueError(f"{MANIFEST} or an encoder fails its checksum")
     with ThreadPoolExecutor() as pool:
         for split in (name for name in SPLITS if name in content):
-            arrays = pool.map(file_digest, [split] * len(Rows._fields), Rows._fields)
-            digest = hashlib.sha256(b"".join(arrays)).hexdigest()
+            names = list(content[split]["arrays"])
+            files = pool.map(file_digest, [split] * len(names), names)
+            digest = rows_digest(dict(zip(names, files, strict=True)))
             if content[split].setdefault("digest", digest) != digest:
                 raise ValueError(f"the rows in {split}/ fail their checksum")
     if _fingerprint(content, Encoder.load(path / "encoder")) != content["fingerprint"]:

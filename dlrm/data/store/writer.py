@@ -14,6 +14,7 @@ from dlrm.data.encode.parser import Columns
 from dlrm.data.encode.rows import Rows
 from dlrm.data.store.spill import Spill
 from dlrm.data.store.split import Fates, Split
+from dlrm.data.store.store import rows_digest
 from dlrm.data.threads import map_ahead
 
 _SYNC_BYTES = 32 << 20
@@ -29,7 +30,8 @@ def write_rows(
     def encode(block: tuple[Columns, Fates]) -> list[Rows]:
         columns, fates = block
         rows = first.encode(columns)
-        parts = [rows.take(np.flatnonzero(chosen)) for chosen in (fates.train, fates.valid)]
+        valid = rows._replace(users=columns.users) if encoder.settings.user else rows
+        parts = [rows.take(np.flatnonzero(fates.train)), valid.take(np.flatnonzero(fates.valid))]
         return [*parts, last.encode(columns.take(fates.held_out))] if last else parts
 
     with ExitStack() as stack:
@@ -110,8 +112,8 @@ class _RowsWriter:
         self._sync()
         for sync in self._syncs:
             sync.result()
-        digest = hashlib.sha256(b"".join(each.digest() for each in self._hashes.values()))
-        return {"arrays": self._arrays, "clicks": self._clicks, "digest": digest.hexdigest()}
+        digest = rows_digest({name: self._hashes[name].digest() for name in self._arrays})
+        return {"arrays": self._arrays, "clicks": self._clicks, "digest": digest}
 
     def close(self) -> None:
         self._syncer.shutdown(cancel_futures=True)
