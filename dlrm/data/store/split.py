@@ -102,12 +102,13 @@ class Split:
             if how == "auto" and span and span[0] < span[-1]:
                 return "tail", f", since the rows are in order of {name}"
         if how == "time" or (how == "auto" and settings.timestamps and not strictly):
-            for self._clock, times in enumerate(self._sample_times()):
-                name, times = settings.timestamps[self._clock], times[~np.isnan(times)]
+            for n, sample in enumerate(self._sample_times()):
+                name, times = settings.timestamps[n], sample[~np.isnan(sample)]
                 order = _orderliness(times)
                 if how == "auto" and order > _IN_ORDER:
                     return "tail", f", since the rows are nearly in order of {name}"
                 if how == "time" or order < -_IN_ORDER:
+                    self._clock = n
                     self._since = _start_of_latest(name, times, settings.valid_fraction)
                     return "time", f", by {name}"
         if how in ("auto", "random") and self.sketch.repeats_itself():
