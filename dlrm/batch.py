@@ -1,7 +1,7 @@
 """Encoded samples, and the shapes that a model is built from."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from torch import Tensor
@@ -21,6 +21,14 @@ class InputShape(NamedTuple):
     tables: tuple[TableShape, ...]
 
 
+class Place(NamedTuple):
+    """Where a device's share lies in a global batch."""
+
+    first: int
+    total: int
+    """The global batch's samples."""
+
+
 @dataclass(frozen=True, slots=True)
 class Batch:
     """Samples as the model reads them. Each sample has one bag of ids per table.
@@ -38,6 +46,8 @@ class Batch:
     """float32 [samples]."""
     weights: Tensor | None = None
     """float32 [samples]. Absent where all samples weigh the same."""
+    place: Place | None = field(default=None, kw_only=True)
+    """Absent where this is a whole batch."""
 
     def __len__(self) -> int:
         return self.dense.shape[0]
@@ -48,7 +58,12 @@ class Batch:
     def map(self, change: Callable[[Tensor], Tensor]) -> "Batch":
         """The batch with `change` applied to each of its tensors."""
         dense, ids = change(self.dense), change(self.ids)
-        return Batch(dense, ids, *(t if t is None else change(t) for t in self.tensors()[2:]))
+        others = (t if t is None else change(t) for t in self.tensors()[2:])
+        return Batch(dense, ids, *others, place=self.place)
+
+    @property
+    def global_place(self) -> Place:
+        return self.place or Place(0, len(self))
 
     def __getitem__(self, samples: slice) -> "Batch":
         """A view of consecutive samples. Ragged ids stay whole, so nothing is read to cut it."""

@@ -1,21 +1,27 @@
 """AUC, log loss and the other metrics, over any number of rows in bounded memory."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from dlrm.auc import auc, aucs
 from dlrm.batch import Batch
+from dlrm.kernels.allocation import zeros
 
 Metrics = dict[str, float | int | None]
 Floats = NDArray[np.float64]
+Ranked = tuple[float, float, int]
+"""Over the groups that have both classes: the sums of AUC times rows and of rows, and the count."""
 
 # Logits are ranked on a grid: within ±32, in steps of 1/65,536.
 _STEPS_PER_LOGIT = 1 << 16
 _BINS = 64 * _STEPS_PER_LOGIT
 _MERGE_AFTER_ROWS = 1 << 20
+HISTOGRAM_BYTES = _BINS * 2 * 8
 
 
 class _Bins(NamedTuple):
@@ -25,6 +31,9 @@ class _Bins(NamedTuple):
     sums: Floats
     """[5, keys]: rows, and the weighted clicks, other rows, probability and log loss."""
 
+    def metrics(self) -> Metrics:
+        return _metrics(self.keys % _BINS, self.sums[1], self.sums[2], self.sums.sum(1))
+
 
 class Curves(NamedTuple):
     """The weight of clicks and of other rows by score, lowest score first."""
@@ -32,6 +41,50 @@ class Curves(NamedTuple):
     probabilities: Floats
     clicks: Floats
     others: Floats
+
+
+def _binned(scores: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
+    """Each row's bin, and its column of `_Bins.sums`."""
+    assert batch.labels is not None
+    logits, labels = scores.detach().double(), batch.labels.to(scores.device, torch.float64)
+    bins = (logits.nan_to_num() * _STEPS_PER_LOGIT + _BINS // 2).clamp_(0, _BINS - 1).long()
+    click_loss = -torch.nn.functional.logsigmoid(logits)
+    losses = click_loss + (1 - labels) * logits
+    sums = torch.stack([torch.ones_like(logits), labels, 1 - labels, logits.sigmoid(), losses])
+    if batch.weights is not None:
+        sums[1:] *= batch.weights.to(scores.device)
+    return bins, sums
+
+
+class ScoreHistogram:
+    """Collects scored rows on their device, in bins that several devices can add up."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._classes = zeros((_BINS, 2), torch.float64, device)
+        self._totals = torch.zeros(5, dtype=torch.float64, device=device)
+        self._extent = torch.full((2,), -_BINS, device=device)
+        """The lowest bin in use, negated, and the highest."""
+
+    def add(self, scores: Tensor, batch: Batch) -> None:
+        """Counts a labelled batch, given its logits. It does not wait for the device."""
+        if len(batch):
+            bins, sums = _binned(scores, batch)
+            self._classes.index_add_(0, bins, sums[1:3].T)
+            self._totals += sums.sum(1)
+            self._extent = self._extent.maximum(torch.stack([-bins.min(), bins.max()]))
+
+    def summary(self, all_reduce: Callable[..., None]) -> tuple[Metrics, Curves]:
+        """Of all devices' rows. It uses the histogram up. An undefined metric is None."""
+        all_reduce(self._extent, torch.maximum)
+        negated_first, last = self._extent.tolist()
+        classes = self._classes[-negated_first : max(last + 1, 0)]
+        all_reduce(classes)
+        all_reduce(self._totals)
+        used = (classes[:, 0] + classes[:, 1]).nonzero()[:, 0]
+        bins, (clicks, others) = (used - negated_first).cpu(), classes[used].T.cpu().numpy()
+        probabilities = ((bins.double() + 0.5 - _BINS // 2) / _STEPS_PER_LOGIT).sigmoid().numpy()
+        metrics = _metrics(bins.numpy(), clicks, others, self._totals.cpu().numpy())
+        return metrics, Curves(probabilities, clicks, others)
 
 
 class MetricAccumulator:
@@ -43,44 +96,33 @@ class MetricAccumulator:
 
     def add(self, scores: Tensor, batch: Batch, groups: NDArray[np.integer] | None = None) -> None:
         """Counts a labelled batch, given its logits."""
-        assert batch.labels is not None
-        logits, labels = scores.cpu().double().numpy(), batch.labels.cpu().numpy()
-        bins = np.floor(np.nan_to_num(logits) * _STEPS_PER_LOGIT + _BINS // 2).clip(0, _BINS - 1)
-        keys = bins.astype(np.int64) + (0 if groups is None else groups.astype(np.int64) * _BINS)
-        with np.errstate(invalid="ignore"):
-            click_loss = np.logaddexp(0, -logits)
-            losses = click_loss + (1 - labels) * logits
-        sums = np.stack([np.ones_like(logits), labels, 1 - labels, np.exp(-click_loss), losses])
-        if batch.weights is not None:
-            sums[1:] *= batch.weights.cpu().numpy()
+        bins, sums = (tensor.numpy() for tensor in _binned(scores.cpu(), batch))
+        keys = bins + (0 if groups is None else groups.astype(np.int64) * _BINS)
         self._parts.append(_Bins(keys, sums))
         self._unmerged += len(keys)
         if self._unmerged > max(_MERGE_AFTER_ROWS, len(self._parts[0].keys)):
             self._merged()
 
-    @classmethod
-    def combined(cls, accumulators: Iterable["MetricAccumulator"]) -> "MetricAccumulator":
-        total = cls()
-        total._parts += [part for accumulator in accumulators for part in accumulator._parts]
-        return total
-
     def metrics(self) -> Metrics:
         """The metrics of all rows, where none was given a group. An undefined one is None."""
-        return _metrics(self._merged())
+        return self._merged().metrics()
 
     def by_group(self) -> dict[int, Metrics]:
         keys, sums = self._merged()
         groups, starts = np.unique(keys // _BINS, return_index=True)
         stops = [*starts[1:], len(keys)]
         return {
-            int(group): _metrics(_Bins(keys[start:stop], sums[:, start:stop]))
+            int(group): _Bins(keys[start:stop], sums[:, start:stop]).metrics()
             for group, start, stop in zip(groups, starts, stops, strict=False)
         }
 
-    def curves(self) -> Curves:
-        _, (_, clicks, others, probability, _) = self._merged()
-        seen = clicks + others > 0
-        return Curves(probability[seen] / (clicks + others)[seen], clicks[seen], others[seen])
+    def ranked_groups(self) -> Ranked:
+        """What `mean_auc` needs of the groups, found without a pass over each of them."""
+        keys, (rows, clicks, others, _, _) = self._merged()
+        starts = np.unique(keys // _BINS, return_index=True)[1]
+        areas = aucs(clicks, others, starts)
+        rows = np.add.reduceat(rows, starts)[has_both := ~np.isnan(areas)]
+        return float(areas[has_both] @ rows), float(rows.sum()), len(rows)
 
     def _merged(self) -> _Bins:
         if len(self._parts) > 1:
@@ -97,17 +139,15 @@ class MetricAccumulator:
         return self._parts[0]
 
 
-def _metrics(bins: _Bins) -> Metrics:
-    _, clicks, others, _, _ = bins.sums
-    rows, clicked, unclicked, predicted, loss = map(float, bins.sums.sum(1))
+def _metrics(bins: NDArray[np.int64], clicks: Floats, others: Floats, totals: Floats) -> Metrics:
+    rows, clicked, unclicked, predicted, loss = map(float, totals)
     weight = clicked + unclicked
-    auc = entropy = None
+    entropy = None
     if clicked and unclicked:
-        auc = float((clicks * (others.cumsum() - others / 2)).sum()) / (clicked * unclicked)
         entropy = -sum(part * float(np.log(part / weight)) for part in (clicked, unclicked))
-    right = float(np.where(bins.keys % _BINS >= _BINS // 2, clicks, others).sum())
+    right = float(np.where(bins >= _BINS // 2, clicks, others).sum())
     return {
-        "auc": auc,
+        "auc": auc(clicks, others),
         "log_loss": loss / weight if weight else None,
         "normalized_entropy": loss / entropy if entropy else None,
         "calibration": predicted / clicked if clicked else None,
@@ -116,8 +156,12 @@ def _metrics(bins: _Bins) -> Metrics:
     }
 
 
-def mean_auc(groups: Iterable[Metrics]) -> Metrics:
+def ranked(group: Metrics) -> Ranked:
+    area, rows = group["auc"], group["rows"] or 0
+    return (0, 0, 0) if area is None else (area * rows, rows, 1)
+
+
+def mean_auc(parts: Iterable[Ranked]) -> Metrics:
     """The AUC within each user that has both classes, averaged by the users' rows."""
-    ranked = [(group["auc"], group["rows"]) for group in groups if group["auc"] is not None]
-    aucs, rows = np.array(ranked, np.float64).reshape(-1, 2).T
-    return {"user_auc": float(aucs @ rows / rows.sum()) if ranked else None, "users": len(ranked)}
+    area, rows, users = np.array(list(parts), np.float64).reshape(-1, 3).sum(0).tolist()
+    return {"user_auc": area / rows if users else None, "users": round(users)}

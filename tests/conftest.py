@@ -1,4 +1,5 @@
 import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,11 @@ from tests import runs
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
+
+# Launched workers inherit these paths, and find there what holds them to NCCL's rules.
+STRICT = str(Path(__file__).parent / "parallel/strict")
+sys.path.insert(0, STRICT)
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [STRICT, os.environ.get("PYTHONPATH")]))
 
 settings.register_profile(
     "seeded",

@@ -67,7 +67,7 @@ def replay(world, path, overrides):
     step, errors, identical = Step(replica), [], True
     for number in range(settings["steps"]):
         batch = recorded_batch(recording, number, len(tables)).map(lambda t: t.to(world.device))
-        probabilities = torch.cat(world.all_gather(replica.score(batch).sigmoid().cpu()))
+        probabilities = world.all_gather_rows(replica.score(batch)).sigmoid().cpu()
         errors.append(np.abs(probabilities.numpy() - recording[f"step{number}/probabilities"]))
         step(batch, number)
         errors.append(np.abs(float(replica.flat.loss) - recording[f"step{number}/loss"]))

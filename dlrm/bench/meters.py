@@ -2,7 +2,7 @@
 
 import ctypes
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -34,19 +34,21 @@ class TimedWorld(World):
         vars(self).update(vars(world))
         self._waits: list[tuple[Any, Any]] = []
 
-    def time(self, works: Sequence[Work], batches: Iterable[Batch]) -> list[StepTime]:
+    def time(
+        self, works: Sequence[Work], feed: Callable[[list[Batch]], Iterable[Any]]
+    ) -> list[StepTime]:
         """Runs each work on its batch, once all devices are ready."""
         self._synchronize()
+        batches = feed([work.batch for work in works])
+        self._synchronize()
         self.all_reduce_max()
-        timestamps, start = [], self._now()
+        timestamps, sent, start = [], self.bytes_sent, self._now()
         for work, batch in zip(works, batches, strict=True):
-            self._waits, sent = [], self.bytes_sent
-            arrived = self._now()
+            arrived, self._waits = self._now(), []  # Routing counts as waiting for data.
             work.run(batch)
             end = self._now()
             timestamps.append((start, arrived, end, self._waits, self.bytes_sent - sent))
-            start = end
-        self._waits = []
+            self._waits, sent, start = [], self.bytes_sent, end
         self._synchronize()
         return [
             StepTime(_ms(start, end), _ms(start, arrived), sum(_ms(*wait) for wait in waits), sent)

@@ -2,7 +2,9 @@
 
 import gc
 import itertools
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,7 +16,9 @@ from dlrm.config import Config
 from dlrm.errors import DlrmError
 from dlrm.inference.scorer import Scorer, quantize
 from dlrm.model import DTYPES, Linear, Model, compute_dtype, import_network
+from dlrm.parallel.prefetch import prefetch
 from dlrm.parallel.replica import Replica
+from dlrm.parallel.routing import Routed
 from dlrm.parallel.world import World
 from dlrm.training.step import Step
 
@@ -40,8 +44,10 @@ class Ours(System):
     def start_scoring(self) -> None:
         """Ends training, and lets go of what only training needs."""
         del self.step
+        self.replica.forget_replays()
         gc.collect()
         if self.sharded:
+            self.model.compute_dtype = DTYPES[self.plan.predict_precision]
             return
         del self.replica
         if self.plan.int8:
@@ -49,16 +55,26 @@ class Ours(System):
         self._scorer = Scorer(self.model, self.plan.predict_precision)
 
     def work(self, mode: Mode, batch: Batch, variant: str | None = None) -> Work:
+        share = self.world.share_of(batch)
+        if self.plan.from_host:
+            share = share.map(Tensor.cpu)
         if mode == "train":
-            return Work(batch, self._train)
-        unlabelled = Batch(batch.dense, batch.ids, batch.offsets)
+            return Work(share, self._train)
+        unlabelled = Batch(share.dense, share.ids, share.offsets)
         if self.sharded:
-            dtype = DTYPES[self.plan.predict_precision]
-            return Work(unlabelled, lambda batch: self.replica.score(batch, dtype).sigmoid_())
-        return Work(own_share(unlabelled, self.world), self._scorer)
+            return Work(unlabelled, lambda routed: self.replica.score_routed(routed).sigmoid())
+        return Work(unlabelled, self._scorer)
 
-    def _train(self, batch: Batch) -> Tensor:
-        self.step(batch, next(self._numbers))
+    def feed(self, mode: Mode, batches: Sequence[Batch]) -> Iterable[Any]:
+        if mode == "predict" and not self.sharded:
+            return prefetch(batches, self.world.device) if self.plan.from_host else batches
+        # The pipeline is full from the first step to the last, as it is in training.
+        routes = self.replica.routed(itertools.cycle(batches), training=mode == "train")
+        next(routes)
+        return itertools.islice(routes, len(batches))
+
+    def _train(self, routed: Routed) -> Tensor:
+        self.step(routed, next(self._numbers))
         return self.replica.flat.loss
 
     def check_finite(self) -> None:
@@ -78,10 +94,7 @@ class Ours(System):
                         lambda *call: zeros.append(call[2].flatten() == 0)
                     )
                     hooks.enter_context(hook)
-            self.replica.score(batch)
+            routed = self.replica.route_now(batch, training=False)
+            self.replica.exchange.fetch(routed.plan)
+            self.replica.logits(routed.batch)  # A replay would skip the hooks.
         return float(torch.cat(zeros).float().mean()) if zeros else None
-
-
-def own_share(batch: Batch, world: World) -> Batch:
-    """This device's samples, with none of the others' ids."""
-    return batch[world.local_slice(len(batch))].trimmed()

@@ -28,7 +28,6 @@ from dlrm.memory.memory_report import format_bytes
 from dlrm.model import compute_dtype, import_network
 from dlrm.notes import log, show_notes
 from dlrm.optim import state_shapes
-from dlrm.parallel.prefetch import prefetch
 from dlrm.parallel.world import World
 
 _PEERS = {
@@ -121,7 +120,7 @@ class Runner:
             peer = pkgutil.resolve_name(_PEERS[name])
         except (ImportError, OSError) as error:
             raise UnsupportedError(f"{error} (`make bench` installs it)") from error
-        tables = sum(table.rows for table in self.shape.tables), self.config.model.dim
+        tables = sum(table.rows for table in self.shape.tables), self.config.model.table_dim
         states = state_shapes(self.config.optimizer.table_rule, tables).values()
         needed = 4 * (math.prod(tables) + sum(map(math.prod, states)))
         needed = {"floor": 0, "torchrec": needed // self.world.size}.get(name, needed)
@@ -193,11 +192,7 @@ class Runner:
         """Converts the batches to the system's layout, and returns a function that times them."""
         system, variant = candidate
         works = [system.work(mode, batch, variant) for batch in batches]
-        ready = [work.batch for work in works]
-        if not self.plan.from_host or system is not self.ours:
-            return partial(self.world.time, works, ready)
-        on_host = [batch.map(torch.Tensor.cpu) for batch in ready]
-        return partial(self.world.time, works, prefetch(on_host, self.world.device))
+        return partial(self.world.time, works, partial(system.feed, mode))
 
     def _summarize(
         self, candidate: SystemVariant, mode: Mode, size: int, step_times: list[StepTime]
@@ -228,4 +223,5 @@ class Runner:
             tables=f"{placed} {stored}" if system is self.ours else None,
             variant=variant,
         )
-        return max(world.all_gather(row), key=lambda row: row.ms_per_step)
+        rows = map(Row.model_validate, world.all_gather(row.model_dump(mode="json")))
+        return max(rows, key=lambda row: row.ms_per_step)

@@ -1,8 +1,8 @@
 """The interface of a system under test: our trainer or a peer."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -17,8 +17,8 @@ class UnsupportedError(Exception):
 class Work(NamedTuple):
     batch: Batch
     """The batch in the system's own layout. The conversion is not timed."""
-    run: Callable[[Batch], Tensor]
-    """One step on that batch, once it is on the device. Scoring returns this device's share."""
+    run: Callable[[Any], Tensor]
+    """One step on that batch, as `feed` gives it. Scoring returns this device's share."""
 
 
 class System(ABC):
@@ -31,6 +31,10 @@ class System(ABC):
     @abstractmethod
     def work(self, mode: Mode, batch: Batch, variant: str | None = None) -> Work:
         """One step's work on a global batch."""
+
+    def feed(self, mode: Mode, batches: Sequence[Batch]) -> Iterable[Any]:
+        """What to run for each of the works' batches. Taking each item is timed with its step."""
+        return batches
 
     def close(self) -> None:  # noqa: B027
         """Releases process-wide state, such as a process group."""

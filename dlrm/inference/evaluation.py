@@ -10,7 +10,7 @@ from torch import Tensor
 
 from dlrm.batch import Batch
 from dlrm.data import as_written, natural_order
-from dlrm.metrics import MetricAccumulator, Metrics, mean_auc
+from dlrm.metrics import MetricAccumulator, Metrics, mean_auc, ranked
 
 Scored = tuple[Tensor, Batch, pa.Table]
 """A block of rows: their logits, their encoding and their kept columns."""
@@ -20,7 +20,7 @@ class _Grouping:
     """Metrics for each combination of some columns' values."""
 
     def __init__(self, columns: tuple[str, ...]) -> None:
-        self.columns, self._accumulator = columns, MetricAccumulator()
+        self.columns, self.accumulator = columns, MetricAccumulator()
         self._numbers: dict[tuple[str, ...], int] = {}
 
     def add(self, logits: Tensor, batch: Batch, kept: pa.Table) -> None:
@@ -31,10 +31,10 @@ class _Grouping:
         _, firsts, places = np.unique(codes, return_index=True, return_inverse=True)
         groups = zip(*(text.take(firsts).to_pylist() for text in texts), strict=True)
         numbers = [self._numbers.setdefault(group, len(self._numbers)) for group in groups]
-        self._accumulator.add(logits, batch, np.array(numbers, np.int64)[places])
+        self.accumulator.add(logits, batch, np.array(numbers, np.int64)[places])
 
     def metrics(self) -> dict[tuple[str, ...], Metrics]:
-        by_number = self._accumulator.by_group()
+        by_number = self.accumulator.by_group()
         return {group: by_number[number] for group, number in self._numbers.items()}
 
 
@@ -52,12 +52,12 @@ def evaluate(blocks: Iterable[Scored], by: str | None, user: str | None) -> dict
             grouping.add(logits, batch, kept)
     results: dict[str, Any] = total.metrics()
     if user is not None:
-        results |= mean_auc(groupings[user,].metrics().values())
+        results |= mean_auc([groupings[user,].accumulator.ranked_groups()])
     if by is not None:
         groups = {value: metrics for (value,), metrics in groupings[by,].metrics().items()}
         users = defaultdict(list)
         for (value, _), metrics in groupings[by, user].metrics().items() if user else []:
-            users[value].append(metrics)
+            users[value].append(ranked(metrics))
         results["by"] = {
             value: groups[value] | (mean_auc(users[value]) if user else {})
             for value in _in_order(groups)

@@ -1,10 +1,10 @@
 """`dlrm predict` and `dlrm evaluate`, as each of their ranks runs them."""
 
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
-import torch
 from torch import Tensor
 from tqdm import tqdm
 
@@ -62,19 +62,19 @@ def _predictor(world: World, job: Job) -> Predictor:
     show_notes(enabled=world.is_leader)
     network = import_network(job["model"])
     with world.heartbeat():
-        best = RunFolder(job["run"]).best() if world.is_leader else None
-    checkpoint = world.broadcast(best)
+        best = str(RunFolder(job["run"]).best().path) if world.is_leader else None
+    checkpoint = Checkpoint(Path(world.broadcast(best)))
     encoder, config = checkpoint.encoder(), _configured(checkpoint, job["set"])
     shape, reading = encoder.shape, load_config(None, job["set"]).data
     refuse_unused_keys(config, shape.dense, has_data=True, saved=[checkpoint.config().flatten()])
     if _wants_sharding(shape, config, world, job["quantize"]):
-        dtype = compute_dtype(job["precision"], config.kernels, world.device)
         model = Model(shape, config, network)
+        model.compute_dtype = compute_dtype(job["precision"], config.kernels, world.device)
         model.logit_shift = checkpoint.logit_shift
         replica = Replica(model, world, sharded=True)
         with world.heartbeat():
             checkpoint.restore({"weights": replica.weights()})
-        logits = _gathered(world, lambda batch: replica.score(batch, dtype))
+        logits = _gathered(world, replica.score)
     else:
         with world.heartbeat():
             model = load_model(checkpoint, shape, config, world.device, network, job["quantize"])
@@ -101,14 +101,10 @@ def _wants_sharding(
     if placement != "auto" or world.size == 1 or quantization or world.device.type == "cpu":
         return placement == "sharded"
     free = min(world.all_gather(free_and_total(world.device, world.local_size)[0]))
-    values = sum(table.rows for table in shape.tables) * config.model.dim
+    values = sum(table.rows for table in shape.tables) * config.model.table_dim
     return values * DTYPES[config.tables.dtype].itemsize > _MAX_REPLICATED_SHARE * free
 
 
 def _gathered(world: World, share_logits: Callable[[Batch], Tensor]) -> Callable[[Batch], Tensor]:
     """A whole batch's logits, from each device's share of them."""
-    if world.size == 1:
-        return share_logits
-    return lambda batch: torch.cat(
-        [torch.from_numpy(part) for part in world.all_gather(share_logits(batch).cpu().numpy())]
-    )
+    return lambda batch: world.all_gather_rows(share_logits(batch))

@@ -62,7 +62,7 @@ class Footprint:
         return sum(u.fixed_bytes + self.share(batch_size) * u.bytes_per_sample for u in usages)
 
     def table(self, table: TableShape, batch_size: int) -> Layer:
-        dim, ids, split = self.config.model.dim, table.ids_per_bag, self.splits(table)
+        dim, ids, split = self.config.model.table_dim, table.ids_per_bag, self.splits(table)
         rows = -(-table.rows // self.devices) if split else table.rows
         states = state_shapes(self.config.optimizer.table_rule, (rows, dim)).values()
         weights = rows * dim * self.stored_size

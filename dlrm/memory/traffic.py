@@ -8,7 +8,7 @@ from dlrm.memory.memory_report import Traffic
 
 
 def project_traffic(footprint: Footprint, batch_size: int) -> Traffic:
-    devices, dim = footprint.devices, footprint.config.model.dim
+    devices, dim = footprint.devices, footprint.config.model.table_dim
     reduced = exchanged = 0.0
     for table in footprint.shape.tables:
         if footprint.splits(table):

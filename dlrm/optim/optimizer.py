@@ -61,10 +61,9 @@ class Optimizer:
             self._average_rate.fill_(average_rate(step))
         torch.mul(self._full_rates, rate_factor(self.config, step), out=self._rates)
 
-    def update(
+    def update_dense(
         self,
         gradient: Tensor,
-        row_gradients: Sequence[RowGradient],
         enabled: Tensor,
         key: Tensor,
         used: Tensor | None = None,
@@ -74,20 +73,22 @@ class Optimizer:
         `used` has a flag for each parameter, where some may have had no part in the step. As in
         torch, such a parameter does not decay, and its state stays as it is.
         """
-        config, count = self.config, len(self._sizes)
-        lr, table_lr = self._rates * enabled
+        count, lr = len(self._sizes), self._rates[0] * enabled
         if used is not None:
             for i, is_used in enumerate(used & enabled):
-                self._update_dense(i, i + 1, gradient, lr * is_used, is_used, key)
+                self._update_span(i, i + 1, gradient, lr * is_used, is_used, key)
         elif count:
-            self._update_dense(0, count, gradient, lr, enabled, key)
-        rule = UpdateRule(config.table_rule, table_lr, config.table_weight_decay, key)
-        for row_gradient in row_gradients:
-            self.kernels.update_rows(self.tables, self.table_state.get("sum"), row_gradient, rule)
+            self._update_span(0, count, gradient, lr, enabled, key)
         if self.average is not None:
             self.average.lerp_(self.dense, self._average_rate)
 
-    def _update_dense(
+    def update_tables(self, gradients: Sequence[RowGradient], enabled: Tensor, key: Tensor) -> None:
+        config, lr = self.config, self._rates[1] * enabled
+        rule = UpdateRule(config.table_rule, lr, config.table_weight_decay, key)
+        for gradient in gradients:
+            self.kernels.update_rows(self.tables, self.table_state.get("sum"), gradient, rule)
+
+    def _update_span(
         self, first: int, stop: int, gradient: Tensor, lr: Tensor, enabled: Tensor, key: Tensor
     ) -> None:
         weights, state, sizes = self.dense, self.dense_state, self._sizes

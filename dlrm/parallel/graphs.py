@@ -1,6 +1,5 @@
 """Replays a function of a batch from a recording, cut into segments around its collectives."""
 
-import functools
 import gc
 import logging
 import math
@@ -8,17 +7,18 @@ import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from typing import Generic, NamedTuple, Protocol, TypeVar
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 import torch
 
-from dlrm.batch import Batch
+from dlrm.batch import Batch, Place
 from dlrm.config import KernelName
 from dlrm.kernels import kernel_name
+from dlrm.parallel.streams import side_stream
 from dlrm.parallel.world import Action, World
 
 T = TypeVar("T")
-Shapes = tuple[tuple[tuple[int, ...], torch.dtype] | None, ...]
+Shapes = tuple[tuple[tuple[tuple[int, ...], torch.dtype] | None, ...], Place | None]
 
 WARM_UP_CALLS = 2
 """A shape's first calls run eagerly: they compile kernels and set up cuBLAS and NCCL."""
@@ -31,16 +31,17 @@ _MAX_CPU_SAMPLES = 2048
 
 
 def replayed(
-    function: Callable[[Batch], T], world: World, kernels: KernelName = "auto"
+    function: Callable[[Batch], T], world: World, kernels: KernelName = "auto", pool: Any = None
 ) -> Callable[[Batch], T]:
     """`function`, replayed from one capture per batch shape: on a GPU, as CUDA graphs.
 
     It must read nothing back to the host, and whatever changes between calls must be in the batch
-    or in a tensor that stays in place. What it returns is valid until the next call.
+    or in a tensor that stays in place. What it returns is valid until the next call, of this
+    or of any function with which it shares a `pool` from `torch.cuda.graph_pool_handle`.
     """
     kernels = kernel_name(kernels, world.device.type)
     if kernels == "triton" and world.device.type == "cuda":
-        return Replayer(function, world, CudaRecorder(world.device))
+        return Replayer(function, world, CudaRecorder(world.device, pool))
     if kernels != "numba":  # The reference reads values back, and the interpreter is Python.
         return function
     from dlrm.kernels.cpu.recording import CpuRecorder
@@ -64,14 +65,15 @@ class Recorder(Protocol):
 class CudaRecorder:
     """Records graphs that never run at the same time, and so can share their memory."""
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, pool: Any = None) -> None:
         self._device = device
-        self._pool = torch.cuda.graph_pool_handle()
+        self._pool = pool or torch.cuda.graph_pool_handle()
 
     @contextmanager
     def on_capture_stream(self) -> Iterator[None]:
         """Work on the capturing stream, in order with the current one, which cannot capture."""
-        current, side = torch.cuda.current_stream(self._device), _capture_stream(self._device)
+        current = torch.cuda.current_stream(self._device)
+        side = side_stream(self._device, "capture")
         side.wait_stream(current)
         try:
             with torch.cuda.stream(side):
@@ -107,12 +109,6 @@ class CudaRecorder:
             warnings.filterwarnings("ignore", "The CUDA Graph is empty")
             self._graph.capture_end()
         return self._graph.replay
-
-
-@functools.cache
-def _capture_stream(device: torch.device) -> torch.cuda.Stream:
-    # One for the process, since each stream gets its own cached memory.
-    return torch.cuda.Stream(device)
 
 
 class _Capture(NamedTuple, Generic[T]):
@@ -189,14 +185,14 @@ def _padded_shapes(batch: Batch) -> Shapes:
     shapes = [None if t is None else (tuple(t.shape), t.dtype) for t in batch.tensors()]
     if batch.offsets is not None:
         shapes[1] = (id_capacity(len(batch.ids)),), batch.ids.dtype
-    return tuple(shapes)
+    return tuple(shapes), batch.place
 
 
 @torch.inference_mode(False)
 def _buffers(shapes: Shapes, device: torch.device) -> Batch:
-    dense, ids, *rest = (s and torch.zeros(s[0], dtype=s[1], device=device) for s in shapes)
+    dense, ids, *rest = (s and torch.zeros(s[0], dtype=s[1], device=device) for s in shapes[0])
     assert dense is not None and ids is not None
-    return Batch(dense, ids, *rest)
+    return Batch(dense, ids, *rest, place=shapes[1])
 
 
 def _fill(inputs: Batch, batch: Batch) -> None:

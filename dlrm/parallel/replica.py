@@ -1,6 +1,8 @@
 """The layer wrapper: one device's copy of the model, under that device's scope."""
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +14,8 @@ from dlrm.model import Model
 from dlrm.parallel.bucket import FlatParameters
 from dlrm.parallel.exchange import ReplicatedExchange
 from dlrm.parallel.graphs import T, replayed
+from dlrm.parallel.prefetch import prefetch
+from dlrm.parallel.routing import Routed, Vote
 from dlrm.parallel.sharding import ShardedExchange
 from dlrm.parallel.values import WholeValue
 from dlrm.parallel.world import World
@@ -42,12 +46,38 @@ class Replica:
         batch_norm = nn.modules.batchnorm._BatchNorm
         self._batch_norms = [layer for layer in model.modules() if isinstance(layer, batch_norm)]
         self._mode: tuple[bool, bool] | None = None
+        self._replays: dict[Callable[[Batch], Any], Callable[[Batch], Any]] = {}
+        self._replayed_source = 0
+        self._pool: Any = None
 
-    def replayed(self, function: Callable[[Batch], T]) -> Callable[[Batch], T]:
-        """`function`, replayed from a capture where the exchange and the network allow that."""
-        if not (self.exchange.capturable and self.model.replayable):
-            return function
-        return replayed(function, self.world, self.model.config.kernels)
+    def routed(self, shares: Iterable[Batch], training: bool, vote: Vote = int) -> Iterator[Routed]:
+        """This device's shares of some batches, sent to it and routed ahead of need. A collective.
+
+        `vote` is asked as each batch sets out, and the ranks' highest answer comes with the batch.
+        """
+        route = functools.partial(self.exchange.route, training=training, vote=vote)
+        return prefetch(shares, self.world.device, route)
+
+    def route_now(self, batch: Batch, training: bool) -> Routed:
+        """This device's share of one global batch that is on it. This waits for the device."""
+        return next(self.exchange.route([self.world.share_of(batch)], training, int))
+
+    def replay(self, function: Callable[[Batch], T], batch: Batch) -> T:
+        """`function(batch)`, from a capture if the network allows. Valid until the next replay."""
+        if not self.model.replayable:
+            return function(batch)
+        if self._replayed_source != (source := self.exchange.source().data_ptr()):
+            self.forget_replays()
+            self._replayed_source = source
+        if function not in self._replays:
+            if self.world.device.type == "cuda":  # Training and validation take turns in one pool.
+                self._pool = self._pool or torch.cuda.graph_pool_handle()
+            kernels = self.model.config.kernels
+            self._replays[function] = replayed(function, self.world, kernels, self._pool)
+        return self._replays[function](batch)
+
+    def forget_replays(self) -> None:
+        self._replays, self._pool = {}, None
 
     def set_mode(self, training: bool, samples: int) -> None:
         """Calls `train` or `eval`. One sample has no variance, so BatchNorm stays in `eval`."""
@@ -95,16 +125,23 @@ class Replica:
         for name, start, block in self.model.initial_rows():
             tables[name].write(start, block)
 
+    def score(self, batch: Batch) -> Tensor:
+        """The logits of this device's share of one global batch that is on the device."""
+        return self.score_routed(self.route_now(batch, training=False)).clone()
+
     @torch.no_grad()
-    def score(self, batch: Batch, dtype: torch.dtype = torch.float32) -> Tensor:
-        """The logits of this device's share of a global batch."""
-        share = self.world.local_slice(len(batch))
+    def score_routed(self, routed: Routed) -> Tensor:
+        self.exchange.fetch(routed.plan)
+        return self.replay(self.logits, routed.batch)
+
+    def logits(self, batch: Batch) -> Tensor:
+        """Of a routed share whose rows are fetched."""
         self.set_mode(False, len(batch))
-        summed, _ = self.exchange.lookup(batch, share, dtype, training=False)
-        return self.model.logits(batch[share], summed)
+        summed, _ = self.exchange.lookup(batch, self.model.compute_dtype, training=False)
+        return self.model.logits(batch, summed)
 
     def fetch(self, name: str) -> dict[str, Tensor]:
         """A weight, such as `top/fc1/bias`, as each device has it, by scoped name. A collective."""
         value = self.weights()[name]
-        copies = self.world.all_gather(value.read(0, len(value)).to("cpu", copy=True))
+        copies = self.world.all_gather_rows(value.read(0, len(value))[None]).to("cpu", copy=True)
         return {self.world.scope(rank) + name: copy for rank, copy in enumerate(copies)}

@@ -1,6 +1,7 @@
 """How sharded tables are read and get their gradients: all-to-all with the rows' owners."""
 
-import itertools
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -10,30 +11,37 @@ from dlrm.batch import Batch
 from dlrm.kernels import Kernels, RowGradient, RowGroups
 from dlrm.kernels.allocation import zeros
 from dlrm.model import Embeddings
-from dlrm.parallel.exchange import summed_gradient
+from dlrm.parallel import routing
+from dlrm.parallel.routing import Route, Routed, Vote
 from dlrm.parallel.values import ShardedValue, WholeValue
-from dlrm.parallel.world import World
+from dlrm.parallel.world import Action, World
+
+ROOM_TO_GROW = 1.25
+"""The working table's size, over what the batch that outgrew the last one needed."""
 
 
-class _Routes(NamedTuple):
-    """Which rows went where in one fetch."""
+class _Returns(NamedTuple):
+    """How a batch's gradients go back."""
 
-    requested: list[int]
-    """How many rows this device asked of each owner."""
-    served: list[int]
-    """How many rows each device asked of this one."""
-    served_rows: Tensor
-    small_rows: Tensor
-    """The small tables' rows that this device read."""
+    mine: RowGroups
+    """This device's bags, by each fetched row and then by each of `small_touched`."""
+    served: RowGroups
+    """The gradients that come in, by row."""
+    small_touched: Tensor
+    """The small tables' rows that any device touches."""
 
 
 class ShardedPlan(NamedTuple):
-    """What the backward pass needs to know of a lookup."""
+    """Which rows go where for one batch. Each is numbered as its owner keeps it."""
 
-    routes: _Routes
-    slot_groups: RowGroups
-    small_touched: Tensor
-    """The small tables' rows that the global batch touches."""
+    requested: list[int]
+    """How many rows this device asks of each owner."""
+    served: list[int]
+    """How many rows each device asks of this one."""
+    served_rows: Tensor
+    small_rows: Tensor
+    """The small tables' rows that this device reads."""
+    returns: _Returns | None = None
 
 
 class ShardedExchange:
@@ -43,130 +51,157 @@ class ShardedExchange:
     owner with the small tables' rows last. Their summed gradients go back the way they came.
     """
 
-    capturable = False
-
     def __init__(self, tables: Embeddings, world: World, kernels: Kernels, above_rows: int) -> None:
         self.tables, self.world, self.kernels = tables, world, kernels
-        self._holders = [world.size if table.rows > above_rows else 1 for table in tables.shapes]
-        held = [-(-table.rows // n) for table, n in zip(tables.shapes, self._holders, strict=True)]
-        self._starts = [0, *itertools.accumulate(held)]
-        self.local_rows = self._starts[-1]
-        self._memory = torch.empty(0, dtype=torch.uint8, device=world.device)
-        self._all_rows = len(tables.weight)
-        self._layout = torch.tensor([self._starts[:-1], self._holders], device=world.device).long()
+        shapes, device = tables.shapes, world.device
+        holders = [world.size if table.rows > above_rows else 1 for table in shapes]
+        # The small tables come first in a device's matrix.
+        order = sorted(range(len(shapes)), key=holders.__getitem__)
+        self._spans, self.local_rows = [slice(0, 0)] * len(shapes), 0
+        for n in order:
+            held = -(-shapes[n].rows // holders[n])
+            self._spans[n] = slice(self.local_rows, self.local_rows + held)
+            self.local_rows += held
+        self._holders = holders
+        self._small_size = sum(t.rows for t, n in zip(shapes, holders, strict=True) if n == 1)
+        self._memory = torch.empty(0, dtype=torch.uint8, device=device)
+
+        # A row's key is `owner * local_rows + local row`. Small tables count as one more owner.
+        self._owner_keys = torch.arange(world.size + 2, device=device) * self.local_rows
+        first_keys = [
+            span.start + (n == 1) * world.size * self.local_rows
+            for span, n in zip(self._spans, holders, strict=True)
+        ]
+        self._by_table = torch.tensor([first_keys, holders], device=device).long()
+        by_place = [
+            [self._spans[n].start for n in order],
+            [tables.spans[shapes[n].name].start + world.rank * (holders[n] > 1) for n in order],
+            [holders[n] for n in order],
+        ]
+        self._by_place = torch.tensor(by_place, device=device).long()
 
     def values(self, storage: Tensor) -> dict[str, WholeValue]:
         """Each table's part of `storage`, which is the weights or their optimizer state."""
-        parts = storage.tensor_split(self._starts[1:-1])
+        parts = (storage[span] for span in self._spans)
         return {
             table.name: ShardedValue(part, table.rows, self.world) if n > 1 else WholeValue(part)
-            for table, part, n in zip(self.tables.shapes, parts, self._holders, strict=False)
+            for table, part, n in zip(self.tables.shapes, parts, self._holders, strict=True)
         }
 
-    def lookup(
-        self, batch: Batch, share: slice, dtype: torch.dtype, training: bool
-    ) -> tuple[Tensor, ShardedPlan | None]:
-        """The summed bags of this device's share of a global batch, and in training their plan."""
-        mine = batch[share].trimmed()
-        ids, offsets = mine.ids, mine.offsets
-        slots, wanted = self._assign_slots(self.kernels.locate(ids, offsets, self.tables.starts))
-        working, routes = self._fetch(wanted)
-        plan = None
+    def route(self, shares: Iterable[Batch], training: bool, vote: Vote) -> Iterator[Routed]:
+        """This device's shares of some batches, with slots for ids, and each one's plan."""
+        return routing.pipelined(self._route(share, training, vote()) for share in shares)
+
+    def _route(self, batch: Batch, training: bool, vote: int) -> Route:
+        world, kernels, local_rows = self.world, self.kernels, self.local_rows
+        keys, bag_of_id = self._keys(batch)
+        key_limit = (world.size + 1) * local_rows
+        groups = kernels.group(keys, None, key_limit)
+        is_real = torch.arange(len(groups.rows), device=keys.device) < groups.count
+        distinct = groups.rows.where(is_real, key_limit)
+        counts = torch.searchsorted(distinct, self._owner_keys).diff()
+        read_counts = world.read_async(counts)
         if training:
-            groups = _trimmed(self.kernels.group(slots, offsets, len(working)))
-            touched = self._small_rows_of(batch) if 1 in self._holders else routes.small_rows
-            plan = ShardedPlan(routes, groups, touched)
-        return self.kernels.lookup(working, None, slots, offsets, dtype), plan
+            flags, wait = self._flag_small_rows(distinct)
+        routed, served = yield from routing.announce(world, batch, counts[:-1], vote)
+
+        *requested, small = read_counts()
+        fetched = sum(requested)
+        groups = routing.trimmed(groups, fetched + small)
+        rows = groups.rows % max(local_rows, 1)
+        served_rows = rows.new_empty(sum(served))
+        arrived = world.all_to_all_async(rows[:fetched], requested, served_rows, served)
+        plan = ShardedPlan(requested, served, served_rows, rows[fetched:])
+        slots = routing.group_numbers(groups).view(batch.ids.shape)
+        if training:
+            wait()
+            ranks = flags.cumsum(0)
+            read_touched = world.read_async(ranks[-1:].sum())
+        yield
+
+        arrived()
+        if training:
+            touched = flags.nonzero_static(size=read_touched())[:, 0]
+            places = ranks.index_select(0, plan.small_rows) - 1
+            small_starts = routing.spread(groups.starts[fetched:], places, len(touched))
+            starts = torch.cat([groups.starts[:fetched], small_starts])
+            if bag_of_id is not None:
+                groups = groups._replace(bags=bag_of_id.index_select(0, groups.bags))
+            mine = routing.with_starts(groups, torch.cat([rows[:fetched], touched]), starts)
+            returns = _Returns(mine, kernels.group(served_rows, None, local_rows), touched)
+            plan = plan._replace(returns=returns)
+        return routed._replace(batch=replace(routed.batch, ids=slots), plan=plan)
+
+    def _keys(self, batch: Batch) -> tuple[Tensor, Tensor | None]:
+        """Each id's key, and with ragged bags its bag."""
+        ids, (first_keys, holders), bag_of_id = batch.ids, self._by_table, None
+        self.kernels.locate(ids, batch.offsets, self.tables.starts)  # Refuses ids out of range.
+        if batch.offsets is not None:
+            bag_of_id = torch.repeat_interleave(batch.offsets.diff(), output_size=len(ids)).int()
+            first_keys, holders = self._by_table.index_select(1, bag_of_id % max(len(holders), 1))
+        local = ids.div(holders.to(ids.dtype), rounding_mode="trunc").long()
+        owners = torch.addcmul(ids.long(), local, holders, value=-1)
+        return local.add_(first_keys).add_(owners, alpha=self.local_rows).flatten(), bag_of_id
+
+    def _flag_small_rows(self, keys: Tensor) -> tuple[Tensor, Action]:
+        """Starts to find the small tables' rows that any device touches, at a fixed cost."""
+        size = self._small_size
+        rows = (keys - self.world.size * self.local_rows).clamp_(-1, size).add_(1)
+        flags = keys.new_zeros(size + 2, dtype=torch.uint8).index_fill_(0, rows, 1)[1:-1].clone()
+        return flags, self.world.all_reduce_async(flags, torch.maximum)
+
+    def fetch(self, plan: ShardedPlan) -> None:
+        """Fills the working table. Meanwhile this device serves the rows that it owns."""
+        weight, fetched = self.tables.weight, sum(plan.requested)
+        slots, returned = fetched + len(plan.small_rows), sum(plan.served) * bool(plan.returns)
+        size = self.tables.dim * max(slots * weight.itemsize, returned * torch.float32.itemsize, 1)
+        if size > len(self._memory):
+            self._memory = zeros((int(size * ROOM_TO_GROW),), torch.uint8, self.world.device)
+        working, served = self.source(), self._read(plan.served_rows)
+        arrived = self.world.all_to_all_async(
+            served, plan.served, working[:fetched], plan.requested
+        )
+        working[fetched:slots] = self._read(plan.small_rows)
+        arrived()
+
+    def source(self) -> Tensor:
+        """The matrix that `lookup` reads. It moves when a batch outgrows it."""
+        return self._matrix(self.tables.weight.dtype)
+
+    def lookup(self, batch: Batch, dtype: torch.dtype, training: bool) -> tuple[Tensor, None]:
+        """The summed bags of a routed batch whose rows are fetched."""
+        slots = batch.ids.flatten()
+        return self.kernels.lookup(self.source(), None, slots, batch.offsets, dtype), None
 
     def backward(self, plan: ShardedPlan, bag_gradients: Tensor) -> list[RowGradient]:
         """The gradient of the rows held here, summed over all devices."""
-        routes = plan.routes
-        sums = self.kernels.sum_rows(RowGradient(plan.slot_groups, bag_gradients))
-        fetched = sum(routes.requested)
-        returned = self._buffer(len(routes.served_rows), sums.dtype)
-        self.world.all_to_all(sums[:fetched], routes.requested, returned, routes.served)
-        groups = _trimmed(self.kernels.group(routes.served_rows, None, self._all_rows))
-        gradients = [RowGradient(groups, returned)]
+        assert plan.returns
+        (mine, served, touched), fetched = plan.returns, sum(plan.requested)
+        sums = self.kernels.sum_rows(RowGradient(mine, bag_gradients))
+        returned = self._matrix(sums.dtype)[: len(plan.served_rows)]
+        arrived = self.world.all_to_all_async(sums[:fetched], plan.requested, returned, plan.served)
+        self.world.all_reduce(sums[fetched:])
+        arrived()
+        gradients = [
+            RowGradient(served, returned),
+            routing.summed_gradient(touched, sums[fetched:]),
+        ]
+        if self.tables.weight.dtype == torch.float32:
+            return gradients
+        return [g._replace(rounding_rows=self._unsharded(g.groups.rows)) for g in gradients]
 
-        if len(touched := plan.small_touched):
-            small_sums = sums.new_zeros(len(touched), self.tables.dim)
-            small_sums[torch.searchsorted(touched, routes.small_rows)] = sums[fetched:]
-            self.world.all_reduce(small_sums)
-            gradients.append(summed_gradient(touched, touched.new_tensor(len(touched)), small_sums))
-        return [self._localized(gradient) for gradient in gradients]
-
-    def _assign_slots(self, rows: Tensor) -> tuple[Tensor, list[Tensor]]:
-        """Each id's slot, and the distinct rows wanted of each owner, then of small tables."""
-        groups = _trimmed(self.kernels.group(rows, None, self._all_rows))
-        owners = self._owners(groups.rows)
-        order = self.kernels.group(owners, None, self.world.size + 1).bags.long()
-        slot_of_group = _scattered(torch.arange(len(order), device=order.device), order)
-        group_of_id = torch.repeat_interleave(groups.starts.diff(), output_size=len(rows))
-        slots = _scattered(slot_of_group.index_select(0, group_of_id), groups.bags.long())
-        counts = owners.bincount(minlength=self.world.size + 1).tolist()
-        return slots, list(groups.rows.index_select(0, order).split(counts))
-
-    def _fetch(self, wanted: list[Tensor]) -> tuple[Tensor, _Routes]:
-        """The working table. Meanwhile this device serves the rows that it owns."""
-        world = self.world
-        *requests, small_rows = wanted
-        requested = [len(request) for request in requests]
-        counts, one_each = torch.tensor(requested, device=world.device), [1] * world.size
-        counts_here = torch.empty_like(counts)
-        world.all_to_all(counts, one_each, counts_here, one_each)
-        served = counts_here.tolist()
-        served_rows = counts.new_empty(sum(served))
-        world.all_to_all(torch.cat(requests), requested, served_rows, served)
-
-        fetched = sum(requested)
-        working = self._buffer(sum(map(len, wanted)), self.tables.weight.dtype)
-        world.all_to_all(self._read(served_rows), served, working[:fetched], requested)
-        working[fetched:] = self._read(small_rows)
-        return working, _Routes(requested, served, served_rows, small_rows)
-
-    def _small_rows_of(self, batch: Batch) -> Tensor:
-        """The small tables' rows that the global batch touches. All devices get the same answer."""
-        rows = self.kernels.locate(batch.ids, batch.offsets, self.tables.starts)
-        touched = _trimmed(self.kernels.group(rows, batch.offsets, self._all_rows)).rows
-        return touched[self._owners(touched) == self.world.size]
-
-    def _buffer(self, rows: int, dtype: torch.dtype) -> Tensor:
-        """Room for the working table, and later for the gradients: fresh pages would be slow."""
-        size = rows * self.tables.dim * dtype.itemsize
-        if size > len(self._memory):
-            self._memory = zeros((size + size // 8,), torch.uint8, self.world.device)
-        return self._memory[:size].view(dtype).view(rows, self.tables.dim)
+    def _matrix(self, dtype: torch.dtype) -> Tensor:
+        """One memory holds the working table, and later the gradients: fresh pages are slow."""
+        row_bytes = self.tables.dim * dtype.itemsize
+        rows = len(self._memory) // row_bytes
+        return self._memory[: rows * row_bytes].view(dtype).view(rows, self.tables.dim)
 
     def _read(self, rows: Tensor) -> Tensor:
         weight = self.tables.weight
-        return self.kernels.lookup(weight, None, self._local(rows), None, weight.dtype)
+        return self.kernels.lookup(weight, None, rows, None, weight.dtype)
 
-    def _localized(self, gradient: RowGradient) -> RowGradient:
-        rows = gradient.groups.rows
-        groups = gradient.groups._replace(rows=self._local(rows))
-        return gradient._replace(groups=groups, rounding_rows=rows)
-
-    def _split(self, rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Each row's id, where its table starts on a device, and how many devices share it."""
-        tables = torch.searchsorted(self.tables.starts[1:], rows, right=True)
-        local_starts, holders = (values.index_select(0, tables) for values in self._layout)
-        return rows - self.tables.starts.index_select(0, tables), local_starts, holders
-
-    def _owners(self, rows: Tensor) -> Tensor:
-        """The rank that holds each row, or the world's size where all of them do."""
-        ids, _, holders = self._split(rows)
-        return torch.where(holders > 1, ids % holders, self.world.size)
-
-    def _local(self, rows: Tensor) -> Tensor:
-        """Where its owner keeps each row."""
-        ids, local_starts, holders = self._split(rows)
-        return local_starts + ids // holders
-
-
-def _trimmed(groups: RowGroups) -> RowGroups:
-    count = int(groups.count)
-    return groups._replace(rows=groups.rows[:count], starts=groups.starts[: count + 1])
-
-
-def _scattered(values: Tensor, places: Tensor) -> Tensor:
-    return torch.empty_like(values).scatter_(0, places, values)
+    def _unsharded(self, rows: Tensor) -> Tensor:
+        """What this device's rows are numbered where no table is sharded."""
+        places = torch.searchsorted(self._by_place[0, 1:], rows, right=True)
+        local_starts, starts, holders = self._by_place.index_select(1, places)
+        return starts + (rows - local_starts) * holders

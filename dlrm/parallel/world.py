@@ -1,19 +1,24 @@
 """This process's place among the devices, and the collectives between them."""
 
+import json
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from dlrm.batch import Batch, Place
 from dlrm.errors import DlrmError
 
 T = TypeVar("T")
 Action = Callable[[], object]
+Reduction = Callable[..., Tensor]
 
+_REDUCE_OPS: dict[Reduction, Any] = {torch.add: dist.ReduceOp.SUM, torch.maximum: dist.ReduceOp.MAX}
 _HEARTBEAT_SECONDS = 0.2
 
 
@@ -51,6 +56,18 @@ class World:
         """This device's part of a global batch. Parts may be uneven or empty."""
         return slice(samples * self.rank // self.size, samples * (self.rank + 1) // self.size)
 
+    @property
+    def share(self) -> Callable[[int], slice] | None:
+        """What tells a loader which rows to read. A lone device reads them all."""
+        return self.local_slice if self.size > 1 else None
+
+    def share_of(self, batch: Batch) -> Batch:
+        """This device's part of a global batch, with none of the others' ids."""
+        if self.size == 1 and not self.connected:
+            return batch
+        mine = self.local_slice(len(batch))
+        return replace(batch[mine].trimmed(), place=Place(mine.start, len(batch)))
+
     def outside_graph(self, action: Action) -> None:
         """Runs what a graph cannot hold: now, or during a capture between two of its segments."""
         if self._cut_graph is None:
@@ -67,49 +84,72 @@ class World:
         finally:
             self._cut_graph = None
 
-    def all_reduce(self, tensor: Tensor, rows: Callable[[], int] | None = None) -> None:
-        """Sums `tensor`, or its first `rows()` rows, over the devices in place."""
-        if self.connected:
-            self.outside_graph(lambda: self._start_sum(tensor[: rows()] if rows else tensor)())
+    def all_reduce(self, tensor: Tensor, reduction: Reduction = torch.add) -> None:
+        """Sums `tensor` over the devices in place, or with `torch.maximum` takes the highest."""
+        if self.connected and tensor.numel():
+            self.outside_graph(lambda: self._start_all_reduce(tensor, reduction)())
 
-    def all_reduce_async(self, tensor: Tensor) -> Action:
+    def all_reduce_async(self, tensor: Tensor, reduction: Reduction = torch.add) -> Action:
         """Starts `all_reduce`, and returns what waits for it."""
-        if not self.connected:
+        if not (self.connected and tensor.numel()):
             return lambda: None
         waits: list[Action] = []
-        self.outside_graph(lambda: waits.append(self._start_sum(tensor)))
+        self.outside_graph(lambda: waits.append(self._start_all_reduce(tensor, reduction)))
         return lambda: self.outside_graph(lambda: waits.pop()())
 
-    def all_to_all(
-        self, sent: Tensor, sizes: Sequence[int], received: Tensor, counts: Sequence[int]
-    ) -> None:
-        """Sends `sizes[r]` rows of `sent` to each rank `r`, and gets `counts[r]` from it."""
-        self.bytes_sent += sent.nbytes - sizes[self.rank] * sent[:1].nbytes
-        with self._communicating():
-            dist.all_to_all_single(received, sent, list(counts), list(sizes))
+    def all_to_all_async(
+        self, sent: Tensor, sizes: list[int] | None, received: Tensor, counts: list[int] | None
+    ) -> Action:
+        """Sends `sizes[r]` rows to each rank `r` and gets `counts[r]`, by default one of each."""
+        self.bytes_sent += sent.nbytes - (sizes[self.rank] if sizes else 1) * sent[:1].nbytes
+        return self._start(
+            lambda: dist.all_to_all_single(received, sent, counts, sizes, async_op=True).wait
+        )
+
+    def all_gather_rows(self, rows: Tensor, counts: list[int] | None = None) -> Tensor:
+        """Every device's `rows` end to end. Without `counts`, the hosts exchange those first."""
+        if not self.connected:
+            return rows
+        counts = counts or self.all_gather(len(rows))
+        gathered = rows.new_empty(sum(counts), *rows.shape[1:])
+        sent = torch.cat([rows] * self.size)
+        self.all_to_all_async(sent, [len(rows)] * self.size, gathered, counts)()
+        return gathered
+
+    def read_async(self, tensor: Tensor, wait: Action = lambda: None) -> Callable[[], Any]:
+        """Starts to copy what `wait` completes to the host, and returns what gives its `tolist`.
+
+        On a GPU that waits for the work which is queued now, and for none that follows.
+        """
+        if not tensor.is_cuda:
+            return lambda: (wait(), tensor.tolist())[1]
+        wait()
+        copy = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True)
+        copy.copy_(tensor, non_blocking=True)
+        arrived = torch.cuda.current_stream(tensor.device).record_event()
+        return lambda: (arrived.synchronize(), copy.tolist())[1]
 
     def all_gather(self, value: T) -> list[T]:
-        """Every rank's `value`, on every rank."""
-        values: list[Any] = [value] * self.size
-        if self.connected:
-            with self._communicating():
-                dist.all_gather_object(values, value, self._host_group)
-        return values
+        """Every rank's `value`, on every rank. It travels between the hosts as JSON."""
+        if not self.connected:
+            return [value]
+        text = json.dumps(value).encode()
+        sizes = self._swap_on_hosts(len(text))
+        sent = torch.frombuffer(bytearray(text * self.size), dtype=torch.uint8)
+        texts = sent.new_empty(sum(sizes))
+        with self._communicating():
+            dist.all_to_all_single(texts, sent, sizes, [len(text)] * self.size, self._host_group)
+        return [json.loads(part.numpy().tobytes()) for part in texts.split(sizes)]
 
     def broadcast(self, value: T | None) -> T:
         """The leader's `value`, on every rank."""
-        leaders = self.all_gather(value)[0]
+        leaders = self.all_gather(value if self.is_leader else None)[0]
         assert leaders is not None
         return leaders
 
     def all_reduce_max(self, vote: int = 0) -> int:
         """The highest of the ranks' votes. It waits for them all, but never for a GPU."""
-        if not self.connected:
-            return vote
-        mine, votes = torch.full((2, self.size), int(vote))
-        with self._communicating():  # One hop, where an all-reduce would go round the ring.
-            dist.all_to_all_single(votes, mine, group=self._host_group)
-        return max(votes.tolist())
+        return max(self._swap_on_hosts(vote)) if self.connected else vote
 
     @contextmanager
     def heartbeat(self) -> Iterator[None]:
@@ -141,10 +181,15 @@ class World:
         if failures:
             raise failures[0]
 
-    def _start_sum(self, tensor: Tensor) -> Action:
-        self.bytes_sent += tensor.nbytes
+    def _swap_on_hosts(self, number: int) -> list[int]:
+        mine, numbers = torch.full((2, self.size), int(number))
+        with self._communicating():  # One hop, where an all-gather would go round the ring.
+            dist.all_to_all_single(numbers, mine, group=self._host_group)
+        return numbers.tolist()
+
+    def _start(self, collective: Callable[[], Action]) -> Action:
         with self._communicating():
-            wait = self._all_reduce(tensor)
+            wait = collective()
 
         def finish() -> None:
             with self._communicating():
@@ -152,15 +197,18 @@ class World:
 
         return finish
 
-    def _all_reduce(self, tensor: Tensor) -> Action:
-        """Starts the sum, and returns what waits for it."""
+    def _start_all_reduce(self, tensor: Tensor, reduction: Reduction) -> Action:
+        self.bytes_sent += tensor.nbytes
+        return self._start(lambda: self._all_reduce(tensor, reduction))
+
+    def _all_reduce(self, tensor: Tensor, reduction: Reduction) -> Action:
         if self.size != 2 or tensor.is_cuda:
-            return dist.all_reduce(tensor, async_op=True).wait
+            return dist.all_reduce(tensor, _REDUCE_OPS[reduction], async_op=True).wait
         # A pair just swaps: gloo's ring takes several round trips, and a + b is b + a to the bit.
         theirs, sizes = torch.empty_like(tensor), [len(tensor)] * 2
         sizes[self.rank] = 0
         swap = dist.all_to_all_single(theirs, tensor, sizes, sizes, async_op=True)
-        return lambda: (swap.wait(), tensor.add_(theirs))
+        return lambda: (swap.wait(), reduction(tensor, theirs, out=tensor))
 
     @contextmanager
     def _communicating(self) -> Iterator[None]:

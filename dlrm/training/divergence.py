@@ -6,8 +6,8 @@ import itertools
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from dlrm.batch import Batch
 from dlrm.errors import DlrmError
+from dlrm.parallel.routing import Routed
 from dlrm.training.step import Step
 
 
@@ -18,7 +18,7 @@ def diverged(step_number: int, culprit: str) -> DlrmError:
     )
 
 
-def first_non_finite(step: Step, batch: Batch, number: int) -> str:
+def first_non_finite(step: Step, routed: Routed, number: int) -> str:
     """Repeats a failed step, which left the weights as they were, and watches every layer."""
     replica, world = step.replica, step.world
     seen: list[tuple[str, bool]] = []
@@ -36,7 +36,8 @@ def first_non_finite(step: Step, batch: Batch, number: int) -> str:
         for name, layer in replica.layers.items()
     ]
     step.set_number(number)
-    summed, _, loss = step.forward(batch)
+    replica.exchange.fetch(routed.plan)
+    summed, _, loss = step.forward(routed.batch)
     for hook in hooks:
         hook.remove()
     seen.insert(0, (f"the output of {world.scope()}tables", bool(summed.isfinite().all())))

@@ -7,7 +7,6 @@ from dlrm.checkpoint import Checkpoint, Progress, RunFolder
 from dlrm.data import Store, UnseenRows
 from dlrm.errors import StoppedError
 from dlrm.notes import log
-from dlrm.parallel.prefetch import prefetch
 from dlrm.parallel.signals import on_stop_signals
 from dlrm.training.divergence import diverged
 from dlrm.training.retraining import warm_start
@@ -29,17 +28,19 @@ def learn_held_out(step: Step, store: Store, run: RunFolder, progress: Progress)
     unseen = UnseenRows(store.final_encoder, rows, config.training.unknown_rate)
     passes = max(round(first * batch_size / len(store.train)), 1)
     keys = [(config.seed, -1 - number) for number in range(passes)]
+    shuffle = config.training.shuffle
     batches = itertools.chain.from_iterable(
-        rows.batches(batch_size, 0, key if config.training.shuffle else None, unseen.editor(*key))
+        rows.batches(batch_size, 0, key if shuffle else None, unseen.editor(*key), world.share)
         for key in keys
     )
     signals = [0]
     with on_stop_signals(signals.append):
         # A run that --max-steps kept short stays short.
         limited = itertools.islice(batches, first if config.training.max_steps else None)
-        for number, batch in enumerate(prefetch(limited, world.device), first):
-            step(batch, number)
-            if stop := world.all_reduce_max(signals[-1]):
+        routes = step.replica.routed(limited, training=True, vote=lambda: signals[-1])
+        for number, routed in enumerate(routes, first):
+            step(routed, number)
+            if stop := routed.vote:
                 name = signal.Signals(stop).name
                 raise StoppedError(f"stopped by {name}; the same command resumes", stop)
         if not step.finite:

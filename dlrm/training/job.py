@@ -4,6 +4,7 @@ import functools
 import gc
 import math
 from contextlib import ExitStack
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -21,7 +22,7 @@ from dlrm.training.final import learn_held_out
 from dlrm.training.loop import Loop
 from dlrm.training.resume import check_ranks_agree
 from dlrm.training.retraining import warm_start
-from dlrm.training.setup import set_up
+from dlrm.training.setup import Setup, set_up
 from dlrm.training.step import Step
 from dlrm.training.stopping import (
     how_to_continue,
@@ -49,7 +50,7 @@ def run_job(world: World, job: dict[str, Any]) -> dict[str, Any]:
             if world.is_leader:
                 stack.enter_context(run.claimed())
                 found = set_up(run, config, network, job["saved_settings"])
-        config, store_path, saved, base = world.broadcast(found)
+        config, store_path, saved, base = _shared(world, found)
         store = Store.open(store_path, verify=False)  # Rank 0 has.
         check_ranks_agree(world, {"the data": store.fingerprint})
         progress = _resumed_progress(saved, config, len(store.train))
@@ -71,6 +72,19 @@ def run_job(world: World, job: dict[str, Any]) -> dict[str, Any]:
         elif was_finished:
             log.info("%s is finished: %s", run.path, how_to_continue(config, progress))
     return progress.model_dump()
+
+
+def _shared(world: World, found: Setup | None) -> Setup:
+    """Rank 0's setup, on every rank."""
+    told = None
+    if found:
+        checkpoints = [each and str(each.path) for each in (found.saved, found.base)]
+        told = found.config.flatten(), str(found.store), checkpoints
+    settings, store, paths = world.broadcast(told)
+    if found:
+        return found
+    saved, base = (Checkpoint(Path(path)) if path else None for path in paths)
+    return Setup(load_config(None, settings), Path(store), saved, base)
 
 
 def _train(

@@ -1,19 +1,19 @@
 """The training loop, and what happens between its steps."""
 
+import itertools
 import math
 import signal
 import time
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Generator, Iterator
+from contextlib import ExitStack, closing, contextmanager
 
 from dlrm.batch import Batch
 from dlrm.checkpoint import Checkpoint, Progress, RunFolder
 from dlrm.config import Config
 from dlrm.data import Store, UnseenRows
 from dlrm.errors import StoppedError
-from dlrm.metrics import MetricAccumulator, Metrics
+from dlrm.metrics import Metrics
 from dlrm.optim import rate_factor
-from dlrm.parallel.prefetch import prefetch
 from dlrm.parallel.signals import on_stop_signals
 from dlrm.training.divergence import diverged, first_non_finite
 from dlrm.training.profile import PROFILED_STEPS, profiled
@@ -27,10 +27,10 @@ from dlrm.training.stopping import (
     record_validation,
     steps_per_epoch,
 )
+from dlrm.training.validation import validate
 
 _SAVE = 1
 """A rank's vote for a checkpoint. A signal's number, which is higher, is a vote to stop as well."""
-_MIN_VALIDATION_BATCH = 2048
 
 
 class Loop:
@@ -52,7 +52,6 @@ class Loop:
         self._stop_signal = 0
         """The signal that all ranks have agreed to stop for."""
         self._stopped_by_callback = False
-        self._score = step.replica.replayed(step.replica.score)
         self._reporter: Reporter | None = None
 
     def train(self) -> None:
@@ -65,22 +64,26 @@ class Loop:
             if self.config.training.profile:
                 profiler.enter_context(profiled(self.step, self.run.path / "profile"))
             if progress.step and self._validation_is_due():
-                self._after_step()
+                self._after_step(vote=0)
+            shares = stack.enter_context(closing(self._shares(progress.epoch, progress.rows)))
+            routes = self.step.replica.routed(shares, training=True, vote=self._vote)
             while not self._is_finished():
-                for batch in self._batches(progress.epoch, progress.rows):
-                    self.step(batch, progress.step)
-                    self._advance(len(batch))
-                    if progress.step == self._first_step + PROFILED_STEPS:
-                        profiler.close()
-                    self._after_step()
-                    if self._is_finished():
-                        break
+                routed = next(routes)
+                self.step(routed, progress.step)
+                self._advance(routed.batch.global_place.total)
+                if progress.step == self._first_step + PROFILED_STEPS:
+                    profiler.close()
+                self._after_step(routed.vote)
 
-    def _batches(self, epoch: int, start: int) -> Iterator[Batch]:
-        key = self.config.seed, epoch
-        shuffle, edit = key if self.config.training.shuffle else None, self._unseen.editor(*key)
-        batches = self.store.train.batches(self.batch_size, start, shuffle, edit)
-        return prefetch(batches, self.world.device)
+    def _shares(self, first_epoch: int, start: int) -> Generator[Batch, None, None]:
+        """This device's part of each batch from there on, without end."""
+        for epoch in itertools.count(first_epoch):
+            key = self.config.seed, epoch
+            shuffle, edit = key if self.config.training.shuffle else None, self._unseen.editor(*key)
+            yield from self.store.train.batches(
+                self.batch_size, start, shuffle, edit, self.world.share
+            )
+            start = 0
 
     def _advance(self, samples: int) -> None:
         progress = self.progress
@@ -90,9 +93,11 @@ class Loop:
         if progress.rows == len(self.store.train):
             progress.epoch, progress.rows = progress.epoch + 1, 0
 
-    def _after_step(self) -> None:
+    def _after_step(self, vote: int) -> None:
+        if vote > _SAVE:
+            self._stop_signal = vote
         step, every_steps = self.progress.step, self.config.checkpoint.every_steps
-        saving = self._vote() or bool(every_steps and step % every_steps == 0)
+        saving = bool(vote) or bool(every_steps and step % every_steps == 0)
         validating = self._validation_is_due()
         if validating or step % self.config.training.log_every_steps == 0:
             self._log()
@@ -112,13 +117,17 @@ class Loop:
             message = f"stopped by {name} and saved at step {step}; the same command resumes"
             raise StoppedError(message, self._stop_signal)
 
-    def _vote(self) -> bool:
-        """Whether any rank wants a checkpoint. Their clocks differ, but all must act alike."""
-        overdue = time.monotonic() - self._saved_at > 60 * self.config.checkpoint.every_minutes
-        vote = self.world.all_reduce_max(self._signal or _SAVE * overdue)
-        if vote > _SAVE:
-            self._stop_signal = vote
-        return bool(vote)
+    def _vote(self) -> int:
+        """What this rank wants. It travels with a batch, so all ranks act at the same step."""
+        minutes = (time.monotonic() - self._saved_at) / 60
+        if self.world.is_leader and minutes > self.config.checkpoint.every_minutes:
+            self._saved_at = math.inf  # Asked once, though the answer takes a few steps.
+            return self._signal or _SAVE
+        return self._signal
+
+    def _agree_to_stop(self) -> bool:
+        self._stop_signal = self.world.all_reduce_max(self._signal)
+        return bool(self._stop_signal)
 
     def _is_finished(self) -> bool:
         return self._stopped_by_callback or is_finished(
@@ -137,8 +146,9 @@ class Loop:
         if not self.step.finite:
             number = self._first_step + int(self.step.applied)
             epoch, batches = divmod(number, steps_per_epoch(self.config, len(self.store.train)))
-            batch = next(self._batches(epoch, batches * self.batch_size))
-            raise diverged(number + 1, first_non_finite(self.step, batch, number))
+            share = next(self._shares(epoch, batches * self.batch_size))
+            [routed] = self.step.replica.routed([share], training=True)
+            raise diverged(number + 1, first_non_finite(self.step, routed, number))
 
     def _log(self) -> None:
         self._check_finite()
@@ -151,20 +161,16 @@ class Loop:
 
     def _validate(self) -> Metrics | None:
         """The metrics, unless a signal puts the validation off until the run resumes."""
-        accumulator, offset = MetricAccumulator(), self.store.encoder.logit_offset
-        batches = self.store.valid.batches(max(self.batch_size, _MIN_VALIDATION_BATCH))
-        for batch in prefetch(batches, self.world.device):
-            self._vote()
-            if self._stop_signal:
-                return None
-            accumulator.add(self._score(batch) + offset, batch[self.world.local_slice(len(batch))])
-        accumulator = MetricAccumulator.combined(self.world.all_gather(accumulator))
-        metrics, step = accumulator.metrics(), self.progress.step
+        summary = validate(self.step.replica, self.store, self._agree_to_stop)
+        if summary is None:
+            return None
+        (metrics, curves), step = summary, self.progress.step
         if not math.isfinite(metrics["log_loss"] or 0):
             raise diverged(step, f"the validation loss of {self.world.scope()}network")
-        is_best = record_validation(self.progress, metrics, self._on_schedule())
+        stop_on = self.config.training.stop_on
+        is_best = record_validation(self.progress, metrics, self._on_schedule(), stop_on)
         if self._reporter and metrics["log_loss"] is not None:
-            self._reporter.validation(accumulator, is_best)
+            self._reporter.validation(metrics, curves, is_best)
         return metrics
 
     def _callback_stops(self, metrics: Metrics) -> bool:

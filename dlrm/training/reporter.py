@@ -14,7 +14,7 @@ from tqdm import tqdm
 from dlrm.checkpoint import Progress
 from dlrm.config import Config, dump_config
 from dlrm.durable import write_text
-from dlrm.metrics import Curves, MetricAccumulator, Metrics
+from dlrm.metrics import Curves, Metrics
 from dlrm.notes import log
 
 _PR_THRESHOLDS = 201
@@ -64,13 +64,14 @@ class Reporter:
         """Keeps time spent on validation or a checkpoint out of the training rate."""
         self._clock += seconds
 
-    def validation(self, accumulator: MetricAccumulator, is_best: bool) -> None:
-        metrics, step = accumulator.metrics(), self._progress.step
+    def validation(self, metrics: Metrics, curves: Curves, is_best: bool) -> None:
+        step = self._progress.step
         self._record("valid", metrics)
-        curves = accumulator.curves()
         self._plot_precision_and_recall(curves)
         self._tabulate_calibration(curves)
         auc = "undefined" if metrics["auc"] is None else f"{metrics['auc']:.4f}"
+        if (user_auc := metrics.get("user_auc")) is not None:
+            auc += f", per user {user_auc:.4f}"
         best = " (best)" if is_best else ""
         log.info("step %d: AUC %s, log loss %.4f%s", step, auc, metrics["log_loss"], best)
 
@@ -84,7 +85,7 @@ class Reporter:
         with self._metrics_path.open("a") as file:
             file.write(json.dumps(line) + "\n")
         for name, value in values.items():
-            if value is not None and name != "rows":
+            if value is not None and name not in ("rows", "users"):
                 self._board.add_scalar(f"{split}/{name}", value, step)
 
     def _plot_precision_and_recall(self, curves: Curves) -> None:

@@ -1,16 +1,18 @@
 """One training step, on any number of devices."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.profiler import record_function
 
 from dlrm.batch import Batch
+from dlrm.kernels import RowGradient, RowGroups
 from dlrm.model import DropoutSeed
 from dlrm.optim import Optimizer
 from dlrm.parallel.replica import Replica
+from dlrm.parallel.routing import Routed
 from dlrm.parallel.values import WholeValue
 
 
@@ -36,16 +38,24 @@ class Step:
         self._generator = torch.default_generator
         if device.type == "cuda":
             self._generator = torch.cuda.default_generators[self.key.device.index]
-        self._replayed = replica.replayed(self._train)
 
     def initialize(self, batch_size: int) -> None:
         self.replica.initialize_tables()
         self.optimizer.initialize(batch_size)
 
-    def __call__(self, batch: Batch, number: int) -> None:
-        """Takes step `number`, from 0, on a global batch that is on the device."""
+    def __call__(self, batch: Routed | Batch, number: int) -> None:
+        """Takes step `number`, from 0. A global batch on the device is routed on the spot."""
+        replica, exchange = self.replica, self.replica.exchange
+        share, plan, _ = batch if isinstance(batch, Routed) else replica.route_now(batch, True)
         self.set_number(number)
-        (self._train if self.profiling else self._replayed)(batch)
+        with self._span("tables/fetch"):
+            exchange.fetch(plan)
+        bag_gradients = self._train(share) if self.profiling else replica.replay(self._train, share)
+        if bag_gradients is not None:
+            with self._span("tables/reduce"):
+                self.optimizer.update_tables(
+                    exchange.backward(plan, bag_gradients), self.finite, self.key
+                )
 
     def set_number(self, number: int) -> None:
         self.optimizer.schedule(number)
@@ -54,40 +64,41 @@ class Step:
         # For what the network draws from torch, so that a resumed run draws the same.
         self._generator.manual_seed((key + (self.world.rank + 1) * 0x85EBCA6B) % 2**32)
 
-    def _train(self, batch: Batch) -> None:
+    def _train(self, batch: Batch) -> Tensor | None:
+        """All whose shapes are fixed. Returns the bags' gradients, if they must be exchanged."""
         replica, world, flat = self.replica, self.world, self.replica.flat
-        summed, plan, loss = self.forward(batch)
-        all_used = flat.backward(loss)
-
-        wait = world.all_reduce_async(flat.grad_bucket)
-        with self._span("tables/reduce"):
-            bag_gradients = torch.zeros_like(summed) if summed.grad is None else summed.grad
-            row_gradients = replica.exchange.backward(plan, bag_gradients)
-        wait()
-        replica.sync_buffers(len(batch))
+        summed, groups, loss = self.forward(batch)
+        all_used = flat.backward(loss, world.all_reduce_async if world.connected else None)
+        replica.sync_buffers(batch.global_place.total)
 
         self.finite &= flat.grad_bucket.sum().abs_() < torch.inf  # `isfinite` takes four kernels.
-        with self._span("optimizer"):
-            used = None if all_used else flat.users > 0
-            self.optimizer.update(flat.gradient, row_gradients, self.finite, self.key, used)
         self.applied += self.finite
         self.loss_sum += flat.loss
+        with self._span("optimizer"):
+            used = None if all_used else flat.users > 0
+            self.optimizer.update_dense(flat.gradient, self.finite, self.key, used)
+        bag_gradients = torch.zeros_like(summed) if summed.grad is None else summed.grad
+        if groups is None:
+            return bag_gradients
+        with self._span("tables/reduce"):
+            gradient = RowGradient(groups(), bag_gradients)
+            self.optimizer.update_tables([gradient], self.finite, self.key)
+        return None
 
-    def forward(self, batch: Batch) -> tuple[Tensor, Any, Tensor]:
-        """This device's summed bags, their lookup's plan, and its part of the batch's mean loss."""
-        replica, share = self.replica, self.world.local_slice(len(batch))
-        mine = batch[share]
-        assert mine.labels is not None
-        replica.set_mode(True, len(mine))
+    def forward(self, batch: Batch) -> tuple[Tensor, Callable[[], RowGroups] | None, Tensor]:
+        """A routed share's summed bags, a lone device's groups, and its part of the mean loss."""
+        replica, (first, total) = self.replica, batch.global_place
+        assert batch.labels is not None
+        replica.set_mode(True, len(batch))
         with self._span("tables"):
-            summed, plan = replica.exchange.lookup(batch, share, self.model.compute_dtype, True)
-        logits = self.model.logits(
-            mine, summed.requires_grad_(), DropoutSeed(self.key, share.start)
-        )
-        losses = self.model.losses(logits, mine.labels)
+            summed, groups = replica.exchange.lookup(batch, self.model.compute_dtype, True)
+        logits = self.model.logits(batch, summed.requires_grad_(), DropoutSeed(self.key, first))
+        losses = self.model.losses(logits, batch.labels)
         if batch.weights is None:
-            return summed, plan, losses.sum() / len(batch)
-        return summed, plan, losses @ batch.weights[share] / batch.weights.sum().clamp(min=1e-30)
+            return summed, groups, losses.sum() / total
+        if self.world.connected:  # Routing has divided the weights by those of all the shares.
+            return summed, groups, losses @ batch.weights
+        return summed, groups, losses @ batch.weights / batch.weights.sum().clamp(min=1e-30)
 
     def state(self) -> dict[str, dict[str, WholeValue]]:
         """What a checkpoint holds: the `weights` that score, and all else under `optimizer`."""

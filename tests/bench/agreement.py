@@ -57,7 +57,8 @@ def compare(world, overrides):
 
     def run(system, mode, batch):
         work = system.work(mode, batch)
-        return work.run(work.batch)
+        [fed] = system.feed(mode, [work.batch])
+        return work.run(fed)
 
     untrained = run(peers[0], "predict", unseen)
     for _ in range(3):

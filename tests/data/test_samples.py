@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from dlrm.data import Samples
 from dlrm.data.encode.rows import Rows
 from dlrm.data.store import samples
+from dlrm.parallel.world import World
 from tests.data.logs import as_csv, samples_of, shop_rows
 
 
@@ -38,6 +39,20 @@ def test_the_order_depends_on_seed_and_epoch_alone_and_can_start_anywhere(monkey
 
     check()
     assert len({tuple(order(numbered(99), 9, 0, key)) for key in [(0, 0), (0, 1), (1, 0)]}) == 3
+
+
+def test_the_shares_of_a_batch_join_up_to_the_batch(fit, write):
+    train = fit(write(as_csv(shop_rows(67)))).train
+
+    def mark(rows, first):
+        rows.labels[:] = first + np.arange(len(rows.labels))
+
+    arguments = 33, 0, (0, 0), mark
+    worlds = [World(torch.device("cpu"), rank, 4) for rank in range(4)]
+    shares = zip(*(train.batches(*arguments, world.share) for world in worlds), strict=True)
+    for whole, parts in zip(train.batches(*arguments), shares, strict=True):
+        assert samples_of(part for part in parts if len(part)) == samples_of([whole])
+        assert [part.place for part in parts] == [w.share_of(whole).place for w in worlds]
 
 
 def test_a_store_sorted_by_label_is_mixed_while_read_in_chunks():

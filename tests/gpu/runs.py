@@ -1,11 +1,12 @@
 """A short job with everything that a captured step must survive, for any device."""
 
+import functools
+
 import torch
 
 from dlrm.batch import Batch, InputShape, TableShape
 from dlrm.config import load_config
 from dlrm.model import DTYPES, Model
-from dlrm.parallel.graphs import replayed
 from dlrm.parallel.replica import Replica
 from dlrm.training.step import Step
 
@@ -22,6 +23,7 @@ SETTINGS = {
     "optimizer.lr": 0.1,
     "optimizer.warmup_steps": 20,
 }
+SHARDED = {"tables.placement": "sharded", "tables.shard_above_rows": 10}
 
 
 def random_batch(samples, seed, ragged):
@@ -37,27 +39,27 @@ def random_batch(samples, seed, ragged):
     return Batch(dense, ids, torch.nn.functional.pad(lengths.cumsum(0), (1, 0)), labels, weights)
 
 
-def train(world, samples, ragged, eagerly=False, precision="fp32", settings=(), wrap=replayed):
+def train(world, samples, ragged, eagerly=False, precision="fp32", settings=(), wrap=None):
     """Every loss, score and final weight of four epochs, as one vector.
 
     The learning rate changes at each step, and each epoch ends in a short batch and an evaluation.
     """
-    model = Model(SHAPE, load_config(overrides=SETTINGS | dict(settings)))
+    model = Model(SHAPE, load_config(overrides=SETTINGS | {"replay": not eagerly} | dict(settings)))
     model.compute_dtype = DTYPES[precision]
-    replica = Replica(model, world)
+    replica = Replica(model, world, model.config.tables.placement == "sharded")
+    if wrap:
+        wrapped = functools.cache(lambda function, _source: wrap(function, world))
+        replica.replay = lambda f, batch: wrapped(f, replica.exchange.source().data_ptr())(batch)
     replica.initialize_tables()
     step = Step(replica)
-    take_step, score = (f if eagerly else wrap(f, world) for f in (step._train, step.replica.score))
     seen = []
-    for number in range(8):
-        size = 1 if number % 2 else samples
-        batch = random_batch(size, number, ragged).map(lambda tensor: tensor.to(world.device))
-        step.set_number(number)
-        take_step(batch)
+    batches = (random_batch(1 if n % 2 else samples, n, ragged) for n in range(8))
+    for number, routed in enumerate(replica.routed(map(world.share_of, batches), training=True)):
+        step(routed, number)
         seen.append(replica.flat.loss.to("cpu", copy=True)[None])
         if number % 2:
             batch = random_batch(samples, -number, ragged).map(lambda t: t.to(world.device))
-            seen += world.all_gather(score(batch).to("cpu", copy=True))
+            seen.append(world.all_gather_rows(replica.score(batch)).cpu())
     assert step.applied == 8
-    weights = replica.flat.weights, model.tables.weight.flatten().float()
+    weights = [value.read(0, len(value)).flatten().float() for value in replica.weights().values()]
     return torch.cat([*seen, *(tensor.cpu() for tensor in weights)])

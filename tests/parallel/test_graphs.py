@@ -3,36 +3,43 @@
 import contextlib
 import functools
 import logging
+import weakref
+from dataclasses import replace
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from dlrm.batch import Place
 from dlrm.config import load_config
 from dlrm.model import Model
+from dlrm.parallel import bucket
 from dlrm.parallel.graphs import MAX_SHAPES, WARM_UP_CALLS, Replayer, id_capacity, replayed
 from dlrm.parallel.launch import launch
 from dlrm.parallel.replica import Replica
 from dlrm.parallel.world import World
 from dlrm.training.step import Step
-from tests.gpu.runs import SETTINGS, SHAPE, random_batch, train
+from tests.gpu.runs import SETTINGS, SHAPE, SHARDED, random_batch, train
 
 triton = pytest.importorskip("triton")
 
+UNRECORDED = torch.ops.aten._local_scalar_dense.default, torch.ops.aten._unsafe_view.default
 CPU, META = torch.device("cpu"), torch.device("meta")
 interpreted = pytest.mark.skipif(torch.cuda.is_available(), reason="tests/gpu uses real graphs")
 either_layout = pytest.mark.parametrize("ragged", [False, True], ids=["single", "ragged"])
 
 
 @contextlib.contextmanager
-def diverted_launches(to):
+def diverted_launches(to, hold=lambda arguments: arguments):
     """Hands each Triton launch to `to`, as a function, rather than running it."""
     interface = triton.runtime.KernelInterface
     original = interface.__getitem__
 
     def diverted(kernel, grid):
-        return lambda *args, **kwargs: to(lambda: original(kernel, grid)(*args, **kwargs))
+        return lambda *args, **kwargs: to(
+            functools.partial(original(kernel, grid), *hold(args), **kwargs)
+        )
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(interface, "__getitem__", diverted)
@@ -42,39 +49,69 @@ def diverted_launches(to):
 class Tape(TorchDispatchMode):
     """Like a CUDA graph, it holds operations with their addresses and numbers, and no Python.
 
-    While recording, nothing is written in place and new floats are NaN.
+    While recording, nothing is written in place and new floats are NaN. Where a temporary was
+    freed, each replay poisons its memory, which a real graph would use for something else.
     """
 
     on_capture_stream = contextlib.nullcontext
 
+    def __init__(self):
+        super().__init__()
+        self.memories = {}
+
     @contextlib.contextmanager
     def capturing(self):
-        with self, diverted_launches(lambda run: self.segment.append(run)):
+        with self, diverted_launches(lambda run: self.segment.append(run), self.held):
             yield
 
     def begin(self):
         self.segment = []
 
     def end(self):
-        segment, self.segment = self.segment, None
+        segment, self.segment = self.segment, []
         return torch.no_grad()(lambda: [run() for run in segment])
+
+    def held(self, values):
+        """Aliases of the tensors, which do not keep the program's temporaries from being freed."""
+
+        def alias(tensor):
+            storage = tensor.untyped_storage()
+            return self.view(self.memories.get(storage.data_ptr(), storage), tensor)
+
+        with _disable_current_modes():
+            return tree_map_only(torch.Tensor, alias, values)
+
+    def lent(self, result):
+        """A new result for the program, in a storage of its own that tells when it is freed."""
+        storage = result.untyped_storage()
+        if not storage.nbytes() or storage.data_ptr() in self.memories:
+            return result
+        self.memories[storage.data_ptr()] = storage
+        memory = torch.empty(0, dtype=torch.uint8).set_(storage)
+        if result.is_floating_point():
+            result.fill_(torch.nan)
+        borrowed = torch.from_dlpack(memory).untyped_storage()
+        weakref.finalize(borrowed, lambda: self.segment.append(lambda: memory.fill_(0xFF)))
+        return self.view(borrowed, result)
+
+    @staticmethod
+    def view(storage, like):
+        layout = like.storage_offset(), like.shape, like.stride()
+        return torch.empty(0, dtype=like.dtype).set_(storage, *layout)
 
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
         kwargs = kwargs or {}
-        if operation.is_view or operation is torch.ops.aten._local_scalar_dense.default:
+        if operation.is_view or operation in UNRECORDED:
             return operation(*args, **kwargs)
-        held_args, held_kwargs = tree_map_only(torch.Tensor, torch.Tensor.detach, (args, kwargs))
+        held_args, held_kwargs = self.held((args, kwargs))
         run = functools.partial(operation, *held_args, **held_kwargs)
         if operation._schema.is_mutable:
             self.segment.append(run)
             return kwargs.get("out", args[0])
         result = run()
-        outputs = [leaf.detach() for leaf in tree_leaves(result) if leaf is not None]
-        for output in outputs:
-            if output.is_floating_point():
-                output.fill_(torch.nan)
+        outputs = [leaf for leaf in tree_leaves(result) if leaf is not None]
         self.segment.append(lambda: list(map(torch.Tensor.copy_, outputs, tree_leaves([run()]))))
-        return result
+        return tree_map_only(torch.Tensor, self.lent, result)
 
 
 def taped(function, world):
@@ -112,6 +149,22 @@ def test_collectives_run_between_segments_at_each_call_but_not_while_capturing()
     for batch in batches:
         replayer(batch)
     assert seen == [float(batch.dense[0, 0]) for batch in batches]
+
+
+def test_the_stand_in_poisons_a_temporary_that_the_capture_let_go_of():
+    world, seen = World(CPU), []
+
+    def function(batch):
+        doubled = batch.dense * 2
+        if tape.memories:
+            address_only = tape.held(doubled)
+            del doubled
+            world.outside_graph(lambda: seen.append(address_only.isnan().all()))
+
+    replayer = Replayer(function, world, tape := Tape())
+    for _ in range(WARM_UP_CALLS + 1):
+        replayer(random_batch(2, 0, ragged=False))
+    assert seen == [True]
 
 
 def test_a_failed_capture_leaves_collectives_eager():
@@ -156,16 +209,20 @@ def test_replayed_training_equals_eager_training(ragged):
     assert [len(replayer.captures) for replayer in replayers] == [2, 1]
 
 
-def train_taped(world, ragged):
-    return world.all_gather(train(world, 9, ragged, wrap=taped).tolist())
+def train_taped(world, _):
+    bucket._PIECE_VALUES = 256  # So that a segment ends within the backward pass.
+    placements = {}, SHARDED
+    return world.all_gather(
+        [train(world, 9, True, settings=s, wrap=taped).tolist() for s in placements]
+    )
 
 
 @interpreted
 def test_two_ranks_replaying_segments_match_one():
-    first, second = launch("tests.parallel.test_graphs:train_taped", True, 2, "cpu")
+    first, second = launch("tests.parallel.test_graphs:train_taped", None, 2, "cpu")
     assert first == second
     alone = train(World(CPU), 9, ragged=True, eagerly=True, settings={"kernels": "reference"})
-    torch.testing.assert_close(torch.tensor(first), alone)
+    torch.testing.assert_close(torch.tensor(first), alone.expand(2, -1))
 
 
 class DeviceOnly(TorchDispatchMode):
@@ -177,22 +234,25 @@ class DeviceOnly(TorchDispatchMode):
         return operation(*args, **kwargs or {})
 
 
-def step_without_values(world, ragged, settings):
+def step_without_values(world, ragged, settings, sharded=False):
     """Meta tensors have no values, so a read-back or a shape that depends on data raises."""
     model = Model(SHAPE, load_config(overrides=SETTINGS | settings))
     model.compute_dtype = torch.bfloat16
-    step, launches, collectives = Step(Replica(model, world)), [], []
+    step, launches, collectives = Step(Replica(model, world, sharded)), [], []
     batch = random_batch(100, 0, ragged).map(lambda tensor: tensor.to(META))
+    if world.connected:
+        batch = replace(batch, place=Place(100, 300))
     with world.capturing(collectives.append), diverted_launches(launches.append), DeviceOnly():
-        step(batch, 0)
-        step.replica.score(batch)
+        step.set_number(0)
+        step._train(batch)
         with torch.no_grad():
+            step.replica.logits(batch)
             model.eval()(batch.dense, batch.ids, batch.offsets)
     return launches, collectives
 
 
 @either_layout
-@pytest.mark.parametrize("devices", [1, 3])
+@pytest.mark.parametrize(("devices", "sharded"), [(1, False), (3, False), (3, True)])
 @pytest.mark.parametrize(
     "settings",
     [
@@ -201,9 +261,9 @@ def step_without_values(world, ragged, settings):
         {"optimizer.name": "rowwise_adagrad", "tables.dtype": "bf16", "tables.pooling": "mean"},
     ],
 )
-def test_a_step_reads_nothing_back_and_no_shape_depends_on_data(ragged, devices, settings):
+def test_a_step_reads_nothing_back_and_no_shape_depends_on_data(ragged, devices, sharded, settings):
     world = World(META) if devices == 1 else World(META, 1, devices, host_group=object())
-    launches, collectives = step_without_values(world, ragged, settings)
+    launches, collectives = step_without_values(world, ragged, settings, sharded)
     assert launches
     assert bool(collectives) == (devices > 1)
 

@@ -29,7 +29,7 @@ class Stream:
 @pytest.fixture
 def streams(monkeypatch):
     streams = SimpleNamespace(copying=Stream(), current=Stream(), guarded=[])
-    monkeypatch.setattr(prefetching, "_copy_stream", lambda device: streams.copying)
+    monkeypatch.setattr(prefetching, "side_stream", lambda device, purpose: streams.copying)
     monkeypatch.setattr(prefetching, "_pinned", torch.clone)
     monkeypatch.setattr(torch.cuda, "stream", contextlib.nullcontext)
     monkeypatch.setattr(torch.cuda, "current_stream", lambda device: streams.current)
@@ -46,10 +46,10 @@ def test_a_cpu_gets_the_batches_themselves():
 def test_each_batch_is_sent_one_ahead_and_awaited_and_the_queue_is_bounded(streams, count):
     batches = [random_batch(3, seed, ragged=False) for seed in range(count)]
     for number, (fed, batch) in enumerate(
-        zip(prefetching._prefetched(batches, CPU), batches, strict=True)
+        zip(prefetching._prefetched(batches, CPU, iter), batches, strict=True)
     ):
         assert torch.equal(fed.ids, batch.ids)
-        assert len(streams.copying.events) == min(number + 2, count)
+        assert len(streams.copying.events) == number + 2
         assert streams.current.awaited[-1] == number
         assert streams.guarded[-3:] == [id(fed.dense), id(fed.ids), id(fed.labels)]
         unfinished = sum(not event.done for event in streams.current.events)
@@ -58,7 +58,7 @@ def test_each_batch_is_sent_one_ahead_and_awaited_and_the_queue_is_bounded(strea
 
 def test_a_ragged_slice_sends_only_its_own_ids(streams):
     part = random_batch(50, 0, ragged=True)[10:20]
-    [fed] = prefetching._prefetched([part], CPU)
+    [fed] = prefetching._prefetched([part], CPU, iter)
     assert (fed.offsets[0], fed.offsets[-1]) == (0, len(fed.ids))
     assert torch.equal(fed.offsets.diff(), part.offsets.diff())
     assert torch.equal(fed.ids, part.ids[part.offsets[0] : part.offsets[-1]])

@@ -63,7 +63,8 @@ def test_replicas_stay_bit_identical_and_match_one_device(three, placement):
 @pytest.mark.parametrize("placement", ["replicated", "sharded"])
 def test_traffic_does_not_grow_with_the_tables(three, placement):
     small, hundredfold = three[placement]["sent"]
-    assert 0 < hundredfold <= small
+    flags = 12 * 297 * (placement == "sharded")  # A byte a step for each new row of a small table.
+    assert 0 < hundredfold <= small + flags
 
 
 def test_a_device_holds_only_its_shard(three):

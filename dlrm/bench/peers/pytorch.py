@@ -11,7 +11,6 @@ from torch.nn import functional
 from torch.nn.parallel import DistributedDataParallel
 
 from dlrm.batch import Batch
-from dlrm.bench.ours import own_share
 from dlrm.bench.peers.trainer import Trainer, to_table_major
 from dlrm.bench.plan import Mode
 from dlrm.bench.system import Work
@@ -90,7 +89,7 @@ class PyTorch(Trainer):
         )
 
     def work(self, mode: Mode, batch: Batch, variant: str | None = None) -> Work:
-        encoded, lookup = self.encode(own_share(batch, self.world))
+        encoded, lookup = self.encode(self.world.share_of(batch))
         network = self.networks[variant or "eager"]
 
         def logits(batch: Batch) -> Tensor:

@@ -16,7 +16,6 @@ from torchrec.distributed.sharding_plan import construct_module_sharding_plan, t
 from torchrec.distributed.types import ShardingPlan
 
 from dlrm.batch import Batch
-from dlrm.bench.ours import own_share
 from dlrm.bench.peers.trainer import Trainer, to_table_major
 from dlrm.bench.plan import Mode
 from dlrm.bench.system import UnsupportedError, Work
@@ -117,7 +116,7 @@ class TorchRec(Trainer):
     def work(self, mode: Mode, batch: Batch, variant: str | None = None) -> Work:
         if len(batch) < self.world.size:
             raise UnsupportedError("some device would get no sample")
-        encoded, counts = to_table_major(own_share(batch, self.world), len(self.keys))
+        encoded, counts = to_table_major(self.world.share_of(batch), len(self.keys))
         assert encoded.offsets is not None
         # Metadata that a data loader would precompute, so it is not timed.
         precomputed = {

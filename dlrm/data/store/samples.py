@@ -6,6 +6,7 @@ import functools
 import mmap
 from collections.abc import Callable, Generator
 from contextlib import closing
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -27,6 +28,7 @@ class Samples:
     def __init__(self, rows: Rows, clicks: int) -> None:
         self._rows = rows
         self._bytes = sum(array.nbytes for array in rows if array is not None)
+        self.users = rows.users
         self.click_rate = clicks / max(len(self), 1)
 
     def __len__(self) -> int:
@@ -42,20 +44,36 @@ class Samples:
         start: int = 0,
         shuffle: tuple[int, int] | None = None,
         edit: Callable[[Rows, int], None] | None = None,
+        share: Callable[[int], slice] | None = None,
     ) -> Generator[Batch, None, None]:
         """One pass, less its first `start` rows. `shuffle` is (seed, epoch), and fixes the order.
 
         `edit` may change copies of the rows, and is told the first one's position in the pass.
+        `share` picks one device's part of a batch of so many rows, and only that part is read.
         The next few megabytes are gathered in the background while these are in use.
         """
+        from dlrm.batch import Place
+
         order = _Shuffle(len(self), shuffle, self._request).rows if shuffle else np.arange
         row_bytes = self._bytes // max(len(self), 1)
         span = batch_size * min(max(_SPAN_BYTES // (row_bytes * batch_size + 1), 1), _SPAN_BATCHES)
 
-        def gather(first: int) -> list[Batch]:
-            rows = self._rows.take(order(first, min(first + span, len(self))))
+        def read(first: int, stop: int) -> Rows:
+            rows = self._rows.take(order(first, stop) if first < stop else np.arange(0))
             if edit:
                 edit(rows, first)
+            return rows
+
+        def read_share(first: int, share: Callable[[int], slice]) -> Batch:
+            total = min(batch_size, len(self) - first)
+            start, stop, _ = share(total).indices(total)
+            return replace(read(first + start, first + stop).batch(), place=Place(start, total))
+
+        def gather(first: int) -> list[Batch]:
+            stop = min(first + span, len(self))
+            if share:
+                return [read_share(n, share) for n in range(first, stop, batch_size)]
+            rows = read(first, stop)
             return [rows.batch(n, n + batch_size) for n in range(0, len(rows.dense), batch_size)]
 
         threads = 2 if cores() >= 4 else 1
