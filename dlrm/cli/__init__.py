@@ -7,7 +7,18 @@ from collections.abc import Sequence
 
 import typer
 
-from dlrm.cli import bench, evaluate, export, generate, memory, predict, prepare, train
+from dlrm.cli import (
+    bench,
+    evaluate,
+    explain,
+    export,
+    generate,
+    memory,
+    predict,
+    prepare,
+    serve,
+    train,
+)
 from dlrm.cli.command import StrictCommand
 from dlrm.errors import DlrmError, StoppedError
 from dlrm.notes import show_notes
@@ -23,6 +34,8 @@ for command in (
     train.train,
     evaluate.evaluate,
     predict.predict,
+    explain.explain,
+    serve.serve,
     prepare.prepare,
     memory.memory,
     bench.bench,

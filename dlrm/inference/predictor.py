@@ -1,5 +1,6 @@
 """`dlrm.load`: a trained model together with its encoder."""
 
+import copy
 import math
 import os
 import re
@@ -56,8 +57,17 @@ class Predictor:
 
         In a dict of columns a lone value stands for a whole column, so a dict of those is one row.
         """
-        blocks = [logits.sigmoid_() for logits, _, _ in self.scan(rows, batch_size=batch_size)]
-        return torch.cat([torch.empty(0, dtype=torch.float32), *blocks]).numpy()
+        blocks = [logits for logits, _, _ in self.scan(rows, batch_size=batch_size)]
+        logits = torch.cat([torch.empty(0, dtype=torch.float32), *blocks])
+        return self.outputs(logits)["probability"]
+
+    def outputs(self, logits: Tensor) -> dict[str, NDArray[np.float32]]:
+        """What the logits mean, by output column. It overwrites them."""
+        return {"probability": logits.sigmoid_().numpy()}
+
+    def in_memory(self) -> "Predictor":
+        """A copy that maps no file, so that its run folder may be overwritten or removed."""
+        return copy.deepcopy(self)
 
     def evaluate(
         self,
@@ -79,7 +89,10 @@ class Predictor:
         """The rows' logits block by block, in flat memory."""
         scan = Scan(self.encoder, rows, labelled=labelled, keep=keep, settings=self._reading)
         for batch, kept in _in_bursts(scan) if self.device.type == "cpu" else scan:
-            yield self._score(batch, batch_size), batch, kept
+            yield self.score(batch, batch_size), batch, kept
+        self.log_notes(scan)
+
+    def log_notes(self, scan: Scan) -> None:
         for note in scan.notes:
             # A server would repeat the same few notes for every request.
             kind = re.sub(r"[\d,.]+| in \S+ \(.*|such as.*", "", note)
@@ -87,7 +100,8 @@ class Predictor:
                 self._noted.add(kind)
                 log_note(note)
 
-    def _score(self, block: Batch, batch_size: int | None) -> Tensor:
+    def score(self, block: Batch, batch_size: int | None = None) -> Tensor:
+        """The logits of encoded rows, on the CPU."""
         size = default_batch_size(self.device) if batch_size is None else batch_size
         if size < 1:
             raise DlrmError(f"batch_size must be positive, not {size}")

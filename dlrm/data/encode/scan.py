@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -12,7 +12,8 @@ import pyarrow.compute as pc
 
 from dlrm.config import DataConfig
 from dlrm.data.encode.encoder import Encoder
-from dlrm.data.encode.parser import MENDED, Dropped, Parsed, Parser
+from dlrm.data.encode.parser import MENDED, Columns, Dropped, Parsed, Parser
+from dlrm.data.encode.rows import Rows
 from dlrm.data.encode.vocabulary import UNKNOWN_ROW
 from dlrm.data.read.block import Block
 from dlrm.data.read.names import brief, fold
@@ -31,8 +32,21 @@ _TELLING_IDS = 50
 """Fewer ids than this may all be new by chance."""
 
 
+class EncodedBlock(NamedTuple):
+    columns: Columns
+    """As parsed, before `Encoder.look_up`."""
+    rows: Rows
+    kept: pa.Table
+
+
+class IdCount(NamedTuple):
+    unknown: int
+    present: int
+
+
 class Scan:
-    """Yields `(batch, kept columns)` in input order. Afterwards, `notes` says what was odd.
+    """Yields `(batch, kept columns)` in input order. Afterwards, `notes` says what was odd, and
+    `id_counts` has each column with a vocabulary.
 
     `source` is paths, folders, globs or URLs, or anything that `to_table` takes. Every file's
     header is checked at once. `settings` changes how files are read, at the keys that it sets.
@@ -49,6 +63,7 @@ class Scan:
     ) -> None:
         self.encoder, self.labelled = encoder, labelled
         self.notes: list[str] = []
+        self.id_counts: dict[str, IdCount] = {}
         settings = for_scanning(encoder.settings, settings)
         label = [settings.label or ""] * labelled
         self.source = Source.of(source, settings, [*settings.feature_columns(), *keep, *label])
@@ -60,23 +75,27 @@ class Scan:
         self._spelled_alike: set[int] = set()
 
     def __iter__(self) -> Iterator[tuple[Batch, pa.Table]]:
+        return ((block.rows.batch(), block.kept) for block in self.blocks())
+
+    def blocks(self) -> Iterator[EncodedBlock]:
         blocks = self.source.blocks([*{*self._spelling.values(), *self._kept.values()}])
         first = list(itertools.islice(blocks, 2))
         # Threads would cost a small request more than they save.
         mapping = map_ahead if len(first) > 1 else map
         dropped = Dropped(self.source.titles())
         counts = np.zeros((2, len(self.encoder.vocabularies.tables)), np.int64)
-        for batch, kept, lost, ids in mapping(self._encode, itertools.chain(first, blocks)):
+        for block, lost, ids in mapping(self._encode, itertools.chain(first, blocks)):
             dropped.add(lost)
             counts += ids
-            if len(batch):
-                yield batch, kept
+            if len(block.rows.dense):
+                yield block
+        self.id_counts = self._by_column(*counts.tolist())
         fate = "skipped" if self.labelled else MENDED
         absent = self.source.notes(self._parser.wanted)
-        self.notes = dropped.notes(fate) + absent + self._unknown_notes(*counts.tolist())
+        self.notes = dropped.notes(fate) + absent + self._unknown_notes()
 
-    def _encode(self, make: Callable[[], Block]) -> tuple[Batch, pa.Table, Dropped, np.ndarray]:
-        """The batch, the kept columns, and by table how many ids were present and unknown."""
+    def _encode(self, make: Callable[[], Block]) -> tuple[EncodedBlock, Dropped, np.ndarray]:
+        """The block, what it lost, and by table how many ids were present and unknown."""
         block = make()
         parsed = self._parser.parse(block, self._spelling)
         columns = self.encoder.look_up(parsed.columns)
@@ -92,7 +111,8 @@ class Scan:
         kept = pa.table({name: self._keep(block, own) for name, own in self._kept.items()})
         kept = kept.take(parsed.rows) if len(kept) > len(parsed.rows) else kept
         counts = np.array([present, unknown], np.int64)
-        return self.encoder.assemble(columns).batch(), kept, parsed.dropped, counts
+        encoded = EncodedBlock(parsed.columns, self.encoder.assemble(columns), kept)
+        return encoded, parsed.dropped, counts
 
     def _keep(self, block: Block, name: str) -> pa.Array:
         """In the files' own type or, where they differ, as text, so that `0030` is never 30."""
@@ -121,15 +141,18 @@ class Scan:
                 raise DlrmError(f"{self.source.name}, column {name!r}: {advice}")
             self._spelled_alike.add(table)
 
-    def _unknown_notes(self, present: list[int], unknown: list[int]) -> list[str]:
+    def _by_column(self, present: list[int], unknown: list[int]) -> dict[str, IdCount]:
         columns = {*self.encoder.settings.categorical, *self.encoder.settings.lists}
-        counts = {
-            table.name: (part, whole)
+        return {
+            table.name: IdCount(part, whole)
             for table, part, whole in zip(
                 self.encoder.vocabularies.tables, unknown, present, strict=True
             )
             if table.name in columns and not table.hashed
         }
+
+    def _unknown_notes(self) -> list[str]:
+        counts = self.id_counts
         if not (total := sum(part for part, _ in counts.values())):
             return []
         share = total / sum(whole for _, whole in counts.values())

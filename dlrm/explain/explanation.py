@@ -1,0 +1,136 @@
+"""One pass over a labelled file for its metrics, then each column's permutation importance."""
+
+import statistics
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from tqdm import tqdm
+
+from dlrm.config import DataConfig, load_config
+from dlrm.data import READING_KEYS, Scan
+from dlrm.data.encode.parser import SECONDS_A_DAY
+from dlrm.data.encode.scan import IdCount
+from dlrm.data.rng import shuffled
+from dlrm.errors import DlrmError
+from dlrm.explain.sample import Sample
+from dlrm.inference.predictor import Predictor, Rows
+from dlrm.metrics import Curves, MetricAccumulator, Metrics, ScoreHistogram
+from dlrm.notes import log
+
+_LOSS_SIGNS = {"auc": -1, "log_loss": 1}
+"""The metrics that importance can be a loss in. The first that is defined is used."""
+_DAY_STEPS_PER_LOGIT = 1024
+"""Days' logits are rounded to this grid, which bounds what each day keeps."""
+_NO_DAY = -(1 << 30)
+
+
+class Importance(NamedTuple):
+    name: str
+    importance: float
+    spread: float
+    """The standard deviation over the shuffles."""
+
+
+@dataclass(frozen=True)
+class Explanation:
+    label: str
+    metrics: Metrics
+    curves: Curves
+    id_counts: Mapping[str, IdCount]
+    time_column: str | None
+    by_day: Mapping[str, Metrics]
+    metric: str
+    shuffled_rows: int
+    repeats: int
+    features: list[Importance]
+
+    def unknown_ids(self) -> dict[str, float]:
+        """Each column's share, the largest first."""
+        shares = {name: part / whole for name, (part, whole) in self.id_counts.items() if whole}
+        return dict(sorted(shares.items(), key=lambda pair: -pair[1]))
+
+    def summary(self) -> dict[str, Any]:
+        return {
+            "metric": self.metric,
+            "shuffled_rows": self.shuffled_rows,
+            "repeats": self.repeats,
+            "features": [feature._asdict() for feature in self.features],
+            "metrics": self.metrics,
+            "unknown_ids": self.unknown_ids(),
+            "by_day": self.by_day,
+        }
+
+
+def reading_settings(overrides: Mapping[str, Any]) -> DataConfig:
+    allowed = [f"data.{key}" for key in READING_KEYS]
+    for key in overrides.keys() - set(allowed):
+        raise DlrmError(f"explain cannot change {key}; it takes {', '.join(allowed)}")
+    return load_config(None, overrides).data
+
+
+def explain(
+    predictor: Predictor, rows: Rows, repeats: int, reading: DataConfig | None = None
+) -> Explanation:
+    settings = predictor.encoder.settings
+    scan = Scan(predictor.encoder, rows, labelled=True, settings=reading)
+    total, days, sample = ScoreHistogram(torch.device("cpu")), MetricAccumulator(), Sample(settings)
+    for block in scan.blocks():
+        logits = predictor.score(batch := block.rows.batch())
+        total.add(logits, batch)
+        sample.add(block.columns)
+        if settings.timestamps:
+            day = np.nan_to_num(block.columns.seconds[0] // SECONDS_A_DAY, nan=_NO_DAY)
+            rounded = (logits * _DAY_STEPS_PER_LOGIT).round() / _DAY_STEPS_PER_LOGIT
+            days.add(rounded, batch, day.astype(np.int64))
+    predictor.log_notes(scan)
+    metrics, curves = total.summary(all_reduce=lambda *_: None)
+    if metrics["log_loss"] is None:
+        raise DlrmError(f"{scan.source.name} has no labelled rows to explain")
+
+    sample.finish()
+    is_whole = len(sample) == metrics["rows"]
+    intact = metrics if is_whole else _measure(predictor, sample, None, np.arange(len(sample)))
+    metric = next(name for name in _LOSS_SIGNS if intact[name] is not None)
+    log.info("shuffling each column %d times among %s rows", repeats, f"{len(sample):,}")
+    return Explanation(
+        label=predictor.encoder.label,
+        metrics=metrics,
+        curves=curves,
+        id_counts=scan.id_counts,
+        time_column=next(iter(settings.timestamps), None),
+        by_day={str(np.datetime64(d, "D")): m for d, m in days.by_group().items() if d != _NO_DAY},
+        metric=metric,
+        shuffled_rows=len(sample),
+        repeats=repeats,
+        features=_importances(predictor, sample, metric, intact, repeats),
+    )
+
+
+def _importances(
+    predictor: Predictor, sample: Sample, metric: str, intact: Metrics, repeats: int
+) -> list[Importance]:
+    def loss(column: str, repeat: int) -> float:
+        order = shuffled(np.arange(len(sample)), "explain", column, repeat)
+        before, after = intact[metric], _measure(predictor, sample, column, order)[metric]
+        assert before is not None and after is not None
+        return _LOSS_SIGNS[metric] * (after - before)
+
+    found, columns = [], predictor.encoder.settings.feature_columns()
+    for column in tqdm(columns, unit=" columns", disable=None, leave=False):
+        losses = [loss(column, repeat) for repeat in range(repeats)]
+        found.append(Importance(column, statistics.mean(losses), statistics.stdev(losses)))
+    return sorted(found, key=lambda feature: -feature.importance)
+
+
+def _measure(
+    predictor: Predictor, sample: Sample, column: str | None, order: np.ndarray
+) -> Metrics:
+    """All that the encoder derives from the column follows it."""
+    encoder, accumulator = predictor.encoder, MetricAccumulator()
+    for columns in sample.shuffled(column, order):
+        batch = encoder.assemble(encoder.look_up(columns)).batch()
+        accumulator.add(predictor.score(batch), batch)
+    return accumulator.metrics()

@@ -1,0 +1,1 @@
+"""`dlrm serve`: a run's model behind HTTP."""
