@@ -97,7 +97,9 @@ def time_checkpoint(run: Path) -> None:
     timings = {
         "verify": saved.verify,
         "load": lambda: saved.restore(state),
-        "save": lambda: write_checkpoint(run / "again", config, encoder, state, Progress(), ""),
+        "save": lambda: write_checkpoint(
+            replica.world, run / "again", config, encoder, state, Progress(), ""
+        ),
         "plain copy": lambda: shutil.copyfile(weights, copy),
         "its fsync": lambda: sync(copy),
     }

@@ -1,16 +1,18 @@
 """One checkpoint: a folder with all that it takes to score, or to go on training."""
 
 import json
+import os
 import zlib
 from collections.abc import Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from pydantic import BaseModel
 
-from dlrm.checkpoint import migrations
+from dlrm.checkpoint import crc, migrations
 from dlrm.checkpoint.tensor_file import DamagedError, TensorFile, Value, blocks, header, raw
 from dlrm.config import Config, dump_config
 from dlrm.data import Encoder
@@ -123,7 +125,18 @@ class Checkpoint:
         return DamagedError(f"checkpoint {self.path} is damaged: {reason}")
 
 
+class Ranks(Protocol):
+    """The processes that write a checkpoint together."""
+
+    rank: int
+
+    def all_gather(self, value: Any) -> list[Any]: ...
+
+    def heartbeat(self) -> AbstractContextManager[None]: ...
+
+
 def write_checkpoint(
+    ranks: Ranks,
     path: Path,
     config: Config,
     encoder: Encoder,
@@ -132,33 +145,43 @@ def write_checkpoint(
     data_fingerprint: str,
     logit_shift: float = 0.0,
 ) -> None:
-    """Writes the folder whole or not at all. Weights that are not finite are refused."""
-    with staged(path) as folder:
-        folder.mkdir(parents=True)
-        (folder / "config.yaml").write_text(dump_config(config), encoding="utf-8")
-        encoder.save(folder / "encoder")
-        files = {
-            file.relative_to(folder).as_posix(): checksum(file)
-            for file in sorted(folder.rglob("*"))
-            if file.is_file()
-        }
-        for part, values in parts.items():
-            name = f"{part}.safetensors"
-            files[name] = _write_tensors(folder / name, values)
-        manifest = _Manifest(
-            progress=progress,
-            data_fingerprint=data_fingerprint,
-            logit_shift=logit_shift,
-            files=files,
-        )
-        _write_manifest(folder, manifest)
+    """Writes the folder whole or not at all. Weights that are not finite are refused.
+
+    A collective. Every rank writes a part of each sharded value, and rank 0 all the rest.
+    """
+    parts = {f"{part}.safetensors": values for part, values in parts.items()}
+    with ExitStack() as staging:
+        folder, files = path, {}
+        with ranks.heartbeat():
+            if ranks.rank == 0:
+                folder = staging.enter_context(staged(path))
+                files = _write_settings(folder, config, encoder)
+                for name, values in parts.items():
+                    (folder / name).write_bytes(header(values))
+        folder = path.with_name(ranks.all_gather(folder.name)[0])
+        with ranks.heartbeat():
+            mine = {name: _write_blocks(folder / name, parts[name], ranks.rank) for name in parts}
+        written = ranks.all_gather(mine)
+        with ranks.heartbeat():
+            if ranks.rank == 0:
+                for name, values in parts.items():
+                    files[name] = _joined(header(values), [b for w in written for b in w[name]])
+                manifest = _Manifest(
+                    progress=progress,
+                    data_fingerprint=data_fingerprint,
+                    logit_shift=logit_shift,
+                    files=files,
+                )
+                _write_manifest(folder, manifest)
+                staging.close()
 
 
-def assist_checkpoint(parts: Mapping[str, Mapping[str, Value]]) -> None:
-    """Joins the collectives in which the writing rank reads sharded values."""
-    for values in parts.values():
-        for _ in blocks(values):
-            pass
+def _write_settings(folder: Path, config: Config, encoder: Encoder) -> dict[str, tuple[int, int]]:
+    folder.mkdir(parents=True)
+    (folder / "config.yaml").write_text(dump_config(config), encoding="utf-8")
+    encoder.save(folder / "encoder")
+    files = (file for file in sorted(folder.rglob("*")) if file.is_file())
+    return {file.relative_to(folder).as_posix(): checksum(file) for file in files}
 
 
 def _write_manifest(folder: Path, manifest: _Manifest) -> None:
@@ -166,20 +189,33 @@ def _write_manifest(folder: Path, manifest: _Manifest) -> None:
     write_text(folder / MANIFEST, json.dumps(fields | {"crc": _checksum(fields)}, indent=2) + "\n")
 
 
-def _write_tensors(path: Path, values: Mapping[str, Value]) -> tuple[int, int]:
-    with path.open("wb") as file, ThreadPoolExecutor(1) as checksummer:
-        start = header(values)
-        file.write(start)
-        crc = zlib.crc32(start)
-        for name, block in blocks(values):
+def _write_blocks(path: Path, values: Mapping[str, Value], rank: int) -> list[tuple[int, int, int]]:
+    """Writes this rank's blocks, and returns each one's offset, size and CRC-32."""
+    is_shared = any(value.holders > 1 for value in values.values())
+    if rank and not is_shared:
+        return []
+    # Blocks share pages, and an NFS client that caches its writes may write back whole ones.
+    descriptor = os.open(path, os.O_WRONLY | os.O_DSYNC * is_shared)
+    start, written = len(header(values)), []
+    with os.fdopen(descriptor, "wb") as file, ThreadPoolExecutor(1) as checksummer:
+        for name, offset, block in blocks(values, rank):
             extremes = torch.stack(block.aminmax())
             if (~extremes.isfinite() if values[name].trained else extremes.isnan()).any():
                 raise NotFiniteError(name)
             data = raw(block)
-            next_crc = checksummer.submit(zlib.crc32, data, crc)
+            block_crc = checksummer.submit(zlib.crc32, data)
+            file.seek(start + offset)
             file.write(data)
-            crc = next_crc.result()
-        return file.tell(), crc
+            written.append((offset, len(data), block_crc.result()))
+    return written
+
+
+def _joined(start: bytes, written: list[tuple[int, int, int]]) -> tuple[int, int]:
+    """The size and CRC-32 of a file, from its header and all ranks' blocks."""
+    size, total = len(start), zlib.crc32(start)
+    for _, block_size, block_crc in sorted(written):
+        size, total = size + block_size, crc.combine(total, block_crc, block_size)
+    return size, total
 
 
 def _size(path: Path) -> int | None:

@@ -4,6 +4,7 @@ The library cannot append, but the format can: a length, a JSON header, then the
 With the tables first and in order, the file holds the very matrix that the kernels read.
 """
 
+import itertools
 import json
 import math
 import mmap
@@ -48,8 +49,11 @@ class Value(Protocol):
     dtype: torch.dtype
     trained: bool
     """False for buffers and frozen parameters, which may hold infinities, as a mask does."""
+    holders: int
+    """How many ranks its rows are spread over."""
 
-    def read(self, start: int, stop: int) -> Tensor: ...
+    def read_dealt(self, spans: Sequence[tuple[int, int]]) -> Tensor:
+        """On rank `r` the rows `spans[r]`, of at most `holders` spans that follow each other."""
 
     def write(self, start: int, block: Tensor) -> None: ...
 
@@ -76,11 +80,21 @@ def header(values: Mapping[str, Value]) -> bytes:
     return struct.pack("<Q", len(text)) + text
 
 
-def blocks(values: Mapping[str, Value]) -> Iterator[tuple[str, Tensor]]:
-    """What follows the header, each block with its value's name."""
-    for name, value in values.items():
-        for start, stop in _spans(value.shape, value.dtype):
-            yield name, value.read(start, stop)
+def blocks(values: Mapping[str, Value], rank: int) -> Iterator[tuple[str, int, Tensor]]:
+    """The blocks that this rank writes, each with its value's name and its offset past the header.
+
+    Sharded values come first, a block for each rank at a time, so no rank gets ahead of the others.
+    """
+    sizes = (math.prod(value.shape) * value.dtype.itemsize for value in values.values())
+    offsets = dict(zip(values, itertools.accumulate(sizes, initial=0), strict=False))
+    for name, value in sorted(values.items(), key=lambda item: -item[1].holders):
+        spans = list(_spans(value.shape, value.dtype)) if rank < value.holders else []
+        row_bytes = math.prod(value.shape[1:]) * value.dtype.itemsize
+        for first in range(0, len(spans), value.holders):
+            dealt = spans[first : first + value.holders]
+            block = value.read_dealt(dealt)
+            if rank < len(dealt):
+                yield name, offsets[name] + dealt[rank][0] * row_bytes, block
 
 
 def raw(block: Tensor) -> memoryview:

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable
 from contextlib import nullcontext
+from contextvars import Context
 
 import torch
 from torch import Tensor, nn
@@ -11,6 +12,7 @@ from dlrm.batch import Batch
 from dlrm.config import Precision
 from dlrm.kernels.allocation import zeros
 from dlrm.model import Model, compute_dtype
+from dlrm.model.mlp import constant_casts
 from dlrm.parallel.graphs import replayed
 from dlrm.parallel.world import World
 
@@ -46,7 +48,8 @@ class Scorer:
             try:
                 if self._fingerprint() != self._recorded_fingerprint:
                     self._reset_replay()
-                return self._replayed(batch).clone()
+                logits = self._replayed(batch)
+                return (logits if logits.shape[0] == len(batch) else logits[: len(batch)]).clone()
             finally:
                 self._in_use.release()
 
@@ -60,15 +63,24 @@ class Scorer:
         self._recorded_fingerprint = self._fingerprint()
         self._replayed: Callable[[Batch], Tensor] = self._forward
         if self.model.replayable and not (any(self._hooks) or self.model.training):
-            self._replayed = replayed(self._forward, World(self.device), self.model.config.kernels)
+            constant, kernels = Context(), self.model.config.kernels
+            constant.run(constant_casts.set, {})
+
+            def forward(batch: Batch) -> Tensor:
+                return constant.run(self._forward, batch)
+
+            self._replayed = replayed(forward, World(self.device), kernels, padded=True)
 
     def _fingerprint(self) -> tuple[object, ...]:
         """Changes when the caller alters the model's mode, hooks, layers or tensors."""
+        tensors = [t for tensors in self._tensors for t in tensors.values() if t is not None]
+        is_cast = self.model.compute_dtype != torch.float32
         return (
             self.model.training,
             any(self._hooks),
             [child for children in self._children for child in children.values()],
-            [t.data_ptr() for tensors in self._tensors for t in tensors.values() if t is not None],
+            [tensor.data_ptr() for tensor in tensors],
+            is_cast and [tensor.is_inference() or tensor._version for tensor in tensors],
         )
 
     def _forward(self, batch: Batch) -> Tensor:

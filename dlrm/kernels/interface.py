@@ -24,6 +24,7 @@ class RowGroups(NamedTuple):
     """The distinct rows of some bags: row `rows[i]` is in bags `bags[starts[i]:starts[i + 1]]`.
 
     Only the first `count` groups are real. A GPU pads the rest, so that no shape depends on data.
+    The kernels that sum gradients also take groups that are empty.
     """
 
     rows: Tensor
@@ -41,8 +42,7 @@ class RowGradient(NamedTuple):
 
     groups: RowGroups
     values: Tensor
-    """[bags, dim]: the gradients of the bags from `first_bag` on. Other bags count as zero."""
-    first_bag: int = 0
+    """[bags, dim]: the bags' gradients."""
     rounding_rows: Tensor | None = None
     """int64 [groups]: the rows that key stochastic rounding, where they are not `groups.rows`."""
 
@@ -104,8 +104,18 @@ class Kernels(Protocol):
     ) -> None:
         """Applies `rule`, SGD or Adagrad, to a flat fp32 vector in place."""
 
-    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None, relu: bool) -> Tensor:
-        """`x @ weight.T + bias`, then ReLU if asked, in `x`'s dtype. Parameters are fp32."""
+    def cast_parameters(
+        self, weight: Tensor, bias: Tensor | None, dtype: torch.dtype
+    ) -> tuple[Tensor, Tensor | None]:
+        """A layer's fp32 parameters as its products in `dtype` read them, to be used repeatedly."""
+
+    def linear(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, relu: bool, keep_nan: bool = True
+    ) -> Tensor:
+        """`x @ weight.T + bias`, then ReLU if asked, in `x`'s dtype. Parameters are fp32, or cast.
+
+        Without `keep_nan`, ReLU may turn NaN into 0.
+        """
 
     def linear_backward(
         self,

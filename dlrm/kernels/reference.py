@@ -60,9 +60,7 @@ def sum_rows(gradient: RowGradient) -> Tensor:
     members, group_of = _members(
         0, groups.starts[: int(groups.count) + 1].long(), groups.rows.device
     )
-    bags = groups.bags[members] - gradient.first_bag
-    held = (bags >= 0) & (bags < len(gradient.values))
-    return _sum_by(group_of[held], gradient.values[bags[held]], len(groups.rows))
+    return _sum_by(group_of, gradient.values[groups.bags[members]], len(groups.rows))
 
 
 def _updated(weight: Tensor, state: Tensor | None, step: Tensor, rule: UpdateRule) -> Tensor:
@@ -97,8 +95,16 @@ def update_dense(weight: Tensor, state: Tensor | None, gradient: Tensor, rule: U
         weight.copy_(_updated(weight, state, gradient, rule))
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None, relu: bool) -> Tensor:
-    y = functional.linear(x, weight.to(x.dtype), None if bias is None else bias.to(x.dtype))
+def cast_parameters(
+    weight: Tensor, bias: Tensor | None, dtype: torch.dtype
+) -> tuple[Tensor, Tensor | None]:
+    return weight.to(dtype), None if bias is None else bias.to(dtype)
+
+
+def linear(
+    x: Tensor, weight: Tensor, bias: Tensor | None, relu: bool, keep_nan: bool = True
+) -> Tensor:
+    y = functional.linear(x, *cast_parameters(weight, bias, x.dtype))
     return y.relu_() if relu else y
 
 

@@ -9,8 +9,10 @@ import torch
 
 from dlrm.batch import InputShape, TableShape
 from dlrm.config import Config
+from dlrm.kernels import kernel_name
 from dlrm.memory.memory_report import Layer, Usage
 from dlrm.memory.tracing import TracedLayer, Tracer
+from dlrm.metrics import HISTOGRAM_BYTES
 from dlrm.model import DTYPES, compute_dtype
 from dlrm.optim import state_shapes
 
@@ -21,6 +23,16 @@ ID = 4
 ROW_INDEX = 8
 _GROUPING = 40
 """Bytes per id while ids are grouped by row: its row, both sides of a sort, and the groups."""
+_ROUTING = 320
+"""Bytes per id of a device's share, for the plans of the four batches that are on their way."""
+_UNION = 72
+"""Bytes per row that a replica hears of, while the union is sorted and until its step."""
+_FLAGS = 32
+"""Bytes per row of a small table beside sharded ones, to find the touched rows of three batches."""
+_BATCHES_HELD = 8
+"""Those on their way, and on a GPU those whose steps are still queued."""
+_CUBLAS_BYTES, _NCCL_BYTES = 1 << 27, 1 << 30
+"""Allowances, since neither library tells what it will take."""
 _FACTOR_COPY = 1.05
 """The size of a matrix once it is packed for a product, at most."""
 
@@ -55,7 +67,8 @@ class Footprint:
 
     def layers(self, batch_size: int) -> list[Layer]:
         tables = [self.table(table, batch_size) for table in self.shape.tables]
-        return [self._inputs(), *tables, *self.dense_layers]
+        layers = [self._inputs(), *tables, *self.dense_layers]
+        return layers + self._gpu_extras if self.device == "cuda" else layers
 
     def total(self, mode: Mode, batch_size: int) -> int:
         usages = [getattr(layer, mode) for layer in self.layers(batch_size)]
@@ -68,17 +81,16 @@ class Footprint:
         weights = rows * dim * self.stored_size
         # Sharding copies rows to a working table. A split table's owner holds a copy as it sends.
         copies = 2 if split else int(self.sharded)
-        # Every device groups the global batch's ids. Sharding groups its share thrice more.
-        grouped = ids * (self.devices + 3 * self.sharded)
-        per_sample = grouped * _GROUPING + copies * ids * dim * (self.stored_size + FP32)
+        per_id = _GROUPING if self.devices == 1 else _ROUTING
+        per_sample = ids * (per_id + copies * dim * (self.stored_size + FP32))
         gradients = 0
         if self.devices > 1 and not split:
-            # The all-reduced sums: a line per touched row, or per id where a graph needs one size.
-            padded = self.device == "cuda" and not self.sharded
-            if padded or rows > ids * batch_size:
+            # The all-reduced sums have a line per row that any device touches.
+            if rows > ids * batch_size:
                 per_sample += ids * self.devices * dim * FP32
             else:
                 gradients = rows * dim * FP32
+            per_sample += 0 if self.sharded else ids * self.devices * _UNION
         scoring = ids * (3 * _GROUPING + copies * dim * self.stored_size)
         if self.int8 or not self.sharded:
             scoring = ids * ROW_INDEX
@@ -88,6 +100,7 @@ class Footprint:
             training=Usage(
                 parameters=weights,
                 gradients=gradients,
+                buffers=rows * _FLAGS * (self.sharded and not split),
                 optimizer_state=sum(map(math.prod, states)) * FP32,
                 activations_per_sample=dim * self.compute_size,
                 buffers_per_sample=math.ceil(per_sample) + dim * self.compute_size,
@@ -104,12 +117,32 @@ class Footprint:
         ids = [table.ids_per_bag for table in self.shape.tables]
         offsets = len(ids) * ROW_INDEX * any(count != 1 for count in ids)
         sample = self.shape.dense * FP32 + math.ceil(sum(ids) * ID) + offsets
-        # Training holds the global batch with its labels, and the next one on its way.
         return Layer(
             name="inputs",
-            training=Usage(buffers_per_sample=2 * self.devices * (sample + FP32)),
+            training=Usage(buffers_per_sample=_BATCHES_HELD * (sample + FP32)),
             inference=Usage(buffers_per_sample=sample * (self.devices if self.sharded else 1)),
         )
+
+    @functools.cached_property
+    def _gpu_extras(self) -> list[Layer]:
+        """What a GPU holds beside one step."""
+        libraries = Usage(buffers=_CUBLAS_BYTES + _NCCL_BYTES * (self.devices > 1))
+        layers = [
+            Layer(name="validation", training=Usage(buffers=HISTOGRAM_BYTES), inference=Usage()),
+            Layer(name="libraries", training=libraries, inference=libraries),
+        ]
+        if not self.config.replay or kernel_name(self.config.kernels, "cuda") != "triton":
+            return layers
+        # Graphs keep a step's memory to themselves, so a step that runs eagerly needs it again.
+        tables, dim = self.shape.tables, self.config.model.table_dim
+        # On several devices, the full and the short batch's graphs each keep the bags' gradients.
+        pooled = len(tables) * dim * self.compute_size * (2 if self.devices == 1 else 3)
+        ids = math.ceil(sum(table.ids_per_bag for table in tables) * _GROUPING)
+        step = pooled + ids + sum(layer.training.bytes_per_sample for layer in self.dense_layers)
+        scoring = len(tables) * dim * FP32
+        scoring += sum(layer.inference.bytes_per_sample for layer in self.dense_layers)
+        usages = Usage(buffers_per_sample=step), Usage(buffers_per_sample=scoring)
+        return [Layer(name="graphs", training=usages[0], inference=usages[1]), *layers]
 
     @functools.cached_property
     def dense_layers(self) -> list[Layer]:

@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Sequence
+from contextvars import ContextVar
 from typing import Any, cast
 
 import torch
@@ -11,6 +12,9 @@ from torch import Tensor, nn
 from dlrm.model.dropout import DropoutSeed, dropout
 from dlrm.model.fused import FusedModule, refuse_double_backward
 from dlrm.model.precision import autocast, autocast_dtype
+
+constant_casts: ContextVar[dict["Linear", tuple[Tensor, Tensor | None]]] = ContextVar("casts")
+"""Set by a caller whose weights do not change, for each layer to keep its bf16 copies in."""
 
 
 class Linear(FusedModule):
@@ -33,6 +37,8 @@ class Linear(FusedModule):
         self.bias = nn.Parameter(torch.zeros(outputs)) if bias else None
         self.grad_buffers: dict[int, Tensor] = {}
         """By a parameter's `id`: where its first gradient goes, past autograd, to save a copy."""
+        self.guarded = False
+        """Whether the caller checks this layer's gradients for NaN, so that ReLU may be fused."""
 
     def forward(self, x: Tensor) -> Tensor:
         if x.dim() != 2:
@@ -42,7 +48,12 @@ class Linear(FusedModule):
                 return self.forward(x.float() if self.fp32 else x.to(dtype))
         if torch.is_grad_enabled():
             return _LinearFunction.apply(x, self.weight, self.bias, self)
-        return self.kernel_set(x).linear(x, self.weight, self.bias, self.relu)
+        kernels, weight, bias = self.kernel_set(x), self.weight, self.bias
+        if x.dtype == weight.dtype:
+            return kernels.linear(x, weight, bias, self.relu)
+        if self not in (casts := constant_casts.get({})):
+            casts[self] = kernels.cast_parameters(weight, bias, x.dtype)
+        return kernels.linear(x, *casts[self], self.relu)
 
     def extra_repr(self) -> str:
         return f"{self.inputs} -> {self.outputs}" + ", relu" * self.relu
@@ -52,14 +63,17 @@ class _LinearFunction(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, layer: Linear) -> Tensor:
         ctx.layer, ctx.kernels = layer, layer.kernel_set(x)
-        y = ctx.kernels.linear(x, weight, bias, layer.relu)
-        ctx.save_for_backward(x, weight, bias, y if layer.relu else None)
+        cast_weight, cast_bias = ctx.kernels.cast_parameters(weight, bias, x.dtype)
+        # A NaN in `x` reaches the weight's gradient whatever ReLU does, where a guard sees it.
+        is_guarded = layer.guarded and weight.requires_grad
+        y = ctx.kernels.linear(x, cast_weight, cast_bias, layer.relu, keep_nan=not is_guarded)
+        ctx.save_for_backward(x, weight, cast_weight, bias, y if layer.relu else None)
         return y
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         refuse_double_backward()
-        x, weight, bias, relu_output = ctx.saved_tensors
+        x, weight, cast_weight, bias, relu_output = ctx.saved_tensors
         buffers = ctx.layer.grad_buffers
         weight_buffer, bias_buffer = buffers.pop(id(weight), None), buffers.pop(id(bias), None)
         weight_grad = torch.empty_like(weight) if weight_buffer is None else weight_buffer
@@ -67,7 +81,7 @@ class _LinearFunction(torch.autograd.Function):
             torch.empty_like(bias) if bias_buffer is None and bias is not None else bias_buffer
         )
         x_grad = ctx.kernels.linear_backward(
-            grad, x, weight, relu_output, weight_grad, bias_grad, ctx.needs_input_grad[0]
+            grad, x, cast_weight, relu_output, weight_grad, bias_grad, ctx.needs_input_grad[0]
         )
         return (
             x_grad,

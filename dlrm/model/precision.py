@@ -15,11 +15,15 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 
 def compute_dtype(precision: str, kernels: KernelName, device: torch.device) -> torch.dtype:
     """The dtype that `precision` means here. A GPU that is only planned for counts as recent."""
+    on_gpu = device.type == "cuda"
+    is_old = (
+        on_gpu and torch.cuda.is_available() and torch.cuda.get_device_capability(device) < (8, 0)
+    )
     if precision == "auto":
-        has_bf16 = device.type == "cuda" and (
-            not torch.cuda.is_available() or torch.cuda.get_device_capability(device) >= (8, 0)
-        )
-        precision = "bf16" if has_bf16 else "fp32"
+        precision = "bf16" if on_gpu and not is_old else "fp32"
+    if precision == "bf16" and is_old:
+        name = torch.cuda.get_device_name(device)
+        raise DlrmError(f"{name} cannot compute in bf16, which needs sm_80 or later: use fp32")
     if precision not in DTYPES:
         raise DlrmError(f"precision is fp32 or bf16, not {precision!r}")
     if precision == "bf16" and kernel_name(kernels, device.type) == "numba":

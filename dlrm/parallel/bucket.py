@@ -42,7 +42,7 @@ class FlatParameters:
         self._grad_buffers: dict[int, Tensor] = {}
         for layer in network.modules():
             if isinstance(layer, Linear):
-                layer.grad_buffers = self._grad_buffers
+                layer.grad_buffers, layer.guarded = self._grad_buffers, True
 
         self._pieces: list[tuple[range, Tensor]] = []
         """Runs of parameters with their part of the bucket, the last layers' first."""

@@ -23,7 +23,7 @@ Shapes = tuple[tuple[tuple[tuple[int, ...], torch.dtype] | None, ...], Place | N
 WARM_UP_CALLS = 2
 """A shape's first calls run eagerly: they compile kernels and set up cuBLAS and NCCL."""
 MAX_SHAPES = 16
-_MIN_IDS = 1024
+_MIN_IDS, _MIN_PADDED_SAMPLES = 1024, 64
 _SMALL_SAMPLES, _SMALL_IDS = 512, 1 << 17
 """The largest batch that a CPU replays. A larger one gains little, and would keep much memory."""
 _MAX_CPU_SAMPLES = 2048
@@ -31,17 +31,22 @@ _MAX_CPU_SAMPLES = 2048
 
 
 def replayed(
-    function: Callable[[Batch], T], world: World, kernels: KernelName = "auto", pool: Any = None
+    function: Callable[[Batch], T],
+    world: World,
+    kernels: KernelName = "auto",
+    pool: Any = None,
+    padded: bool = False,
 ) -> Callable[[Batch], T]:
     """`function`, replayed from one capture per batch shape: on a GPU, as CUDA graphs.
 
     It must read nothing back to the host, and whatever changes between calls must be in the batch
     or in a tensor that stays in place. What it returns is valid until the next call, of this
     or of any function with which it shares a `pool` from `torch.cuda.graph_pool_handle`.
+    If `padded`, it may get more samples than the batch has, so that a few graphs serve all sizes.
     """
     kernels = kernel_name(kernels, world.device.type)
     if kernels == "triton" and world.device.type == "cuda":
-        return Replayer(function, world, CudaRecorder(world.device, pool))
+        return Replayer(function, world, CudaRecorder(world.device, pool), padded=padded)
     if kernels != "numba":  # The reference reads values back, and the interpreter is Python.
         return function
     from dlrm.kernels.cpu.recording import CpuRecorder
@@ -127,27 +132,34 @@ class Replayer(Generic[T]):
         world: World,
         recorder: Recorder,
         max_samples: float = math.inf,
+        padded: bool = False,
     ) -> None:
         self._function, self._world, self._recorder = function, world, recorder
-        self._samples_left = max_samples
-        self._calls: Counter[Shapes] = Counter()
+        self._samples_left, self._padded = max_samples, padded
+        self._id_room: dict[Shapes, int] = {}
+        self._calls: Counter[tuple[Shapes, int]] = Counter()
         self.captures: dict[Shapes, _Capture[T]] = {}
 
     def __call__(self, batch: Batch) -> T:
-        shapes = _padded_shapes(batch)
-        if shapes not in self.captures:
-            if len(self.captures) == MAX_SHAPES or len(batch) > self._samples_left:
+        shapes, ids = _shapes(batch, self._padded), batch.ids.numel()
+        capture = self.captures.get(shapes)
+        if capture is None or capture.inputs.ids.numel() < ids:
+            is_full = len(self.captures) == MAX_SHAPES or len(batch) > self._samples_left
+            if capture is None and is_full:
                 return self._function(batch)
-            self._calls[shapes] += 1
-            inputs = _buffers(shapes, self._world.device)
-            if self._calls[shapes] <= WARM_UP_CALLS:
+            room = 0 if batch.offsets is None else id_capacity(ids)
+            room = self._id_room[shapes] = max(room, self._id_room.get(shapes, 0))
+            self._calls[shapes, room] += 1
+            inputs = _buffers(shapes, room, self._world.device)
+            if self._calls[shapes, room] <= WARM_UP_CALLS:
                 # Padded like the capture, so that it compiles the very kernels that will be needed.
                 _fill(inputs, batch)
                 with self._recorder.on_capture_stream():
                     return self._function(inputs)
+            # It replaces any capture with less room for ids, whose memory is then free.
             self.captures[shapes] = self._capture(inputs)
-            self._samples_left -= len(batch)
-            if len(self.captures) == MAX_SHAPES:
+            self._samples_left -= 0 if capture else len(batch)
+            if len(self.captures) == MAX_SHAPES and not capture:
                 logging.getLogger("dlrm").info(
                     "%d batch shapes are replayed; any others will run eagerly", MAX_SHAPES
                 )
@@ -181,21 +193,29 @@ def id_capacity(ids: int) -> int:
     return max(ids + -ids % step, _MIN_IDS)
 
 
-def _padded_shapes(batch: Batch) -> Shapes:
-    shapes = [None if t is None else (tuple(t.shape), t.dtype) for t in batch.tensors()]
+def _shapes(batch: Batch, padded: bool) -> Shapes:
+    """Ragged ids count as empty. If `padded`, samples count up to a power of two."""
+    samples = room = len(batch)
+    if padded and samples:
+        room = max(1 << (samples - 1).bit_length(), _MIN_PADDED_SAMPLES)
+    shapes = [None if t is None else ((room, *t.shape[1:]), t.dtype) for t in batch.tensors()]
     if batch.offsets is not None:
-        shapes[1] = (id_capacity(len(batch.ids)),), batch.ids.dtype
+        bags = (len(batch.offsets) - 1) // max(samples, 1) * room
+        shapes[1:3] = ((0,), batch.ids.dtype), ((bags + 1,), batch.offsets.dtype)
     return tuple(shapes), batch.place
 
 
 @torch.inference_mode(False)
-def _buffers(shapes: Shapes, device: torch.device) -> Batch:
+def _buffers(shapes: Shapes, ragged_ids: int, device: torch.device) -> Batch:
     dense, ids, *rest = (s and torch.zeros(s[0], dtype=s[1], device=device) for s in shapes[0])
     assert dense is not None and ids is not None
-    return Batch(dense, ids, *rest, place=shapes[1])
+    return Batch(dense, ids.new_zeros(ragged_ids) if ragged_ids else ids, *rest, place=shapes[1])
 
 
 def _fill(inputs: Batch, batch: Batch) -> None:
+    """Samples past the batch's keep an earlier batch's values, or with ragged bags are empty."""
     for buffer, tensor in zip(inputs.tensors(), batch.tensors(), strict=True):
         if buffer is not None and tensor is not None:
             (buffer if buffer.shape == tensor.shape else buffer[: len(tensor)]).copy_(tensor)
+    if inputs.offsets is not None and batch.offsets is not None and len(batch) < len(inputs):
+        inputs.offsets[len(batch.offsets) :] = batch.offsets[-1]

@@ -1,5 +1,8 @@
 """Named values that are read and written by rows, wherever those rows live."""
 
+import itertools
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -8,6 +11,8 @@ from dlrm.parallel.world import World
 
 class WholeValue:
     """A value that this device holds all of. A scalar counts as one row."""
+
+    holders = 1
 
     def __init__(self, local: Tensor, trained: bool = True) -> None:
         self.local = local if local.dim() else local[None]
@@ -20,6 +25,9 @@ class WholeValue:
 
     def read(self, start: int, stop: int) -> Tensor:
         return self.local[start:stop]
+
+    def read_dealt(self, spans: Sequence[tuple[int, int]]) -> Tensor:
+        return self.read(*spans[0])
 
     def write(self, start: int, block: Tensor) -> None:
         self.local[start : start + len(block)] = block
@@ -37,6 +45,7 @@ class ShardedValue(WholeValue):
     def __init__(self, local: Tensor, rows: int, world: World) -> None:
         super().__init__(local)
         self.shape, self.world = (rows, *local.shape[1:]), world
+        self.holders = world.size
 
     def read(self, start: int, stop: int) -> Tensor:
         """A collective: each rank adds its own rows to a block of zeros."""
@@ -45,6 +54,22 @@ class ShardedValue(WholeValue):
         mine.copy_(held)
         # Summed as bytes, which keeps every bit: as floats, -0.0 + 0.0 would lose its sign.
         self.world.all_reduce(block.view(torch.uint8))
+        return block
+
+    def read_dealt(self, spans: Sequence[tuple[int, int]]) -> Tensor:
+        """A collective: rank `r` gets the rows `spans[r]`, or none. The spans follow each other."""
+        rank, size = self.world.rank, self.world.size
+        last = spans[-1][1]
+        spans = [*spans, *[(last, last)] * (size - len(spans))]
+        start, stop = spans[rank]
+        block = self.local.new_empty(stop - start, *self.shape[1:])
+        parts = [block[(holder - start) % size :: size] for holder in range(size)]
+        bounds = [len(range(rank, row, size)) for row in (spans[0][0], *(end for _, end in spans))]
+        sizes = [end - first for first, end in itertools.pairwise(bounds)]
+        received, counts = torch.empty_like(block), [len(part) for part in parts]
+        self.world.all_to_all_async(self.local[bounds[0] : bounds[-1]], sizes, received, counts)()
+        for part, rows in zip(parts, received.split(counts), strict=True):
+            part.copy_(rows)
         return block
 
     def write(self, start: int, block: Tensor) -> None:

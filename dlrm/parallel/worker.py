@@ -4,6 +4,7 @@ import functools
 import json
 import os
 import pkgutil
+import re
 import signal
 import sys
 import threading
@@ -19,11 +20,13 @@ import torch.distributed as dist
 from dlrm.config import DeviceKind
 from dlrm.errors import DlrmError, StoppedError
 from dlrm.parallel import mailbox
+from dlrm.parallel.network import choose_interface
 from dlrm.parallel.torchrun import under_torchrun
 from dlrm.parallel.world import LostPeerError, World
 
 _STARTUP_SECONDS = 120.0
 """Ranks finish importing torch at different times, so they may wait this long to first meet."""
+_ARCH = re.compile(r"(?:sm|compute)_(\d+)")
 
 
 def choose_device(kind: DeviceKind, index: int = 0, count: int = 1) -> torch.device:
@@ -43,7 +46,19 @@ def choose_device(kind: DeviceKind, index: int = 0, count: int = 1) -> torch.dev
             f"this host's NVIDIA driver cannot run CUDA {torch.version.cuda}, which torch was "
             "built for: update the driver, install a torch that suits it, or use --device cpu"
         )
+    _check_card(index)
     return torch.device("cuda", index)
+
+
+def _check_card(index: int) -> None:
+    """Refuses a card that is older than all that this torch has kernels for."""
+    major, minor = torch.cuda.get_device_capability(index)
+    built = [int(found[1]) for found in map(_ARCH.match, torch.cuda.get_arch_list()) if found]
+    if 10 * major + minor < min(built, default=0):
+        raise DlrmError(
+            f"{torch.cuda.get_device_name(index)} is sm_{major}{minor}, but this torch has kernels "
+            f"from sm_{min(built)} on: install a torch built for the card, or use --device cpu"
+        )
 
 
 def connect(
@@ -85,7 +100,10 @@ def run_here(
     local_size = int(os.environ.get("LOCAL_WORLD_SIZE", size))
     device = choose_device(job["device"], int(os.environ["LOCAL_RANK"]), local_size)
     store, rank, _ = next(dist.rendezvous("env://"))
-    world = connect(device, rank, size, _fresh_keys(store, rank, size), job["stall_seconds"])
+    store = _fresh_keys(store, rank, size)
+    if local_size < size:
+        choose_interface(store, rank, size)
+    world = connect(device, rank, size, store, job["stall_seconds"])
     world.local_size, world.ask_launcher = local_size, on_message
     result = target(world, job["payload"])
     dist.destroy_process_group()

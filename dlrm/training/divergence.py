@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from dlrm.errors import DlrmError
+from dlrm.model import Linear
 from dlrm.parallel.routing import Routed
 from dlrm.training.step import Step
 
@@ -31,6 +32,9 @@ def first_non_finite(step: Step, routed: Routed, number: int) -> str:
             if isinstance(value, Tensor):
                 watch(f"the output of {name}", value)
 
+    for layer in step.model.modules():
+        if isinstance(layer, Linear):
+            layer.guarded = False  # So that no ReLU hides where a NaN began.
     hooks = [
         layer.register_forward_hook(functools.partial(watch_output, name))
         for name, layer in replica.layers.items()

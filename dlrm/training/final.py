@@ -45,8 +45,8 @@ def learn_held_out(step: Step, store: Store, run: RunFolder, progress: Progress)
                 raise StoppedError(f"stopped by {name}; the same command resumes", stop)
         if not step.finite:
             raise diverged(first + int(step.applied) + 1, "the loss on the held-out rows")
+        path = run.final_path(progress)
+        save_checkpoint(step, path, store.final_encoder, progress, store.fingerprint)
         with world.heartbeat():
-            path = run.final_path(progress)
-            save_checkpoint(step, path, store.final_encoder, progress, store.fingerprint)
             if world.is_leader:
                 run.prune(config.checkpoint.keep)

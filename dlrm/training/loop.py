@@ -184,13 +184,15 @@ class Loop:
         self._check_finite()
         progress, store, is_leader = self.progress, self.store, self.world.is_leader
         path = self.run.checkpoint_path(progress.step)
-        with self._untimed(), self.world.heartbeat():
-            if progress.step > self._first_step:
+        is_new = progress.step > self._first_step  # A resumed run has its first step on disk.
+        with self._untimed():
+            if is_new:
                 save_checkpoint(self.step, path, store.encoder, progress, store.fingerprint)
-                if is_leader:
+            with self.world.heartbeat():
+                if is_leader and is_new:
                     self.run.prune(self.config.checkpoint.keep)
-            elif is_leader:  # A resumed run has its first step on disk.
-                Checkpoint(path).amend(progress)
+                elif is_leader:
+                    Checkpoint(path).amend(progress)
         self._saved_at = time.monotonic()
 
     @contextmanager

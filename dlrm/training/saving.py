@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from dlrm.checkpoint import Progress
-from dlrm.checkpoint.snapshot import NotFiniteError, assist_checkpoint, write_checkpoint
+from dlrm.checkpoint.snapshot import NotFiniteError, write_checkpoint
 from dlrm.data import Encoder
 from dlrm.errors import DlrmError
 from dlrm.training.divergence import diverged
@@ -13,14 +13,11 @@ from dlrm.training.step import Step
 def save_checkpoint(
     step: Step, path: Path, encoder: Encoder, progress: Progress, data_fingerprint: str
 ) -> None:
-    """A collective, in which rank 0 writes."""
-    model, state = step.model, step.state()
-    if not step.world.is_leader:
-        assist_checkpoint(state)
-        return
+    """A collective."""
+    world, model, state = step.world, step.model, step.state()
     try:
         write_checkpoint(
-            path, model.config, encoder, state, progress, data_fingerprint, model.logit_shift
+            world, path, model.config, encoder, state, progress, data_fingerprint, model.logit_shift
         )
     except NotFiniteError as error:
         raise diverged(progress.step, f"{step.world.scope()}{error}") from None

@@ -13,7 +13,7 @@ from dlrm.parallel.graphs import replayed
 from dlrm.parallel.launch import launch
 from dlrm.parallel.prefetch import prefetch
 from dlrm.parallel.worker import connect
-from tests.gpu.runs import random_batch, train
+from tests.gpu.runs import SHARDED, random_batch, train
 
 SAMPLES = 3000
 either_layout = pytest.mark.parametrize("ragged", [False, True], ids=["single", "ragged"])
@@ -64,7 +64,7 @@ def test_nccl_alone_changes_nothing(gpu, ragged, monkeypatch):
 
 def train_on_one_card(world, job):
     world.device = torch.device(job["device"])
-    return world.all_gather(train(world, SAMPLES, job["ragged"]).tolist())
+    return world.all_gather(train_both_placements(world, job["ragged"]))
 
 
 @either_layout
@@ -73,7 +73,20 @@ def test_two_ranks_sharing_the_card_match_one(gpu, ragged):
     job = {"device": str(gpu.device), "ragged": ragged}
     first, second = launch("tests.gpu.test_hardware:train_on_one_card", job, 2, "cpu")
     assert first == second
-    torch.testing.assert_close(torch.tensor(first), train(gpu, SAMPLES, ragged), rtol=0, atol=1e-4)
+    alone = train(gpu, SAMPLES, ragged).expand(2, -1)
+    torch.testing.assert_close(torch.tensor(first), alone, rtol=0, atol=1e-4)
+
+
+def train_both_placements(world, ragged):
+    return [train(world, SAMPLES, ragged, settings=each).tolist() for each in ({}, SHARDED)]
+
+
+@either_layout
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_two_nccl_ranks_match_one(gpu, ragged):
+    both = launch("tests.gpu.test_hardware:train_both_placements", ragged, 2, "cuda")
+    alone = train(gpu, SAMPLES, ragged).expand(2, -1)
+    torch.testing.assert_close(torch.tensor(both), alone, rtol=0, atol=1e-4)
 
 
 def test_a_graph_outlives_another(gpu):

@@ -63,9 +63,15 @@ def run_step(workload, overrides, dtype=torch.bfloat16, samples=65_536):
     return step, batch
 
 
-def run_everything():
+def run_everything(capability):
     from dlrm.kernels import RowGradient, gpu
 
+    if capability not in (80, 90):  # Every kernel still, but at one workload's sizes.
+        dtype = torch.bfloat16 if capability > 80 else torch.float32
+        step, batch = run_step("kaggle", {"inputs.ids_per_bag": 2, "model.dropout": 0.1}, dtype)
+        rows = gpu.locate(batch.ids, None, step.model.tables.starts)
+        gpu.sum_rows(RowGradient(gpu.group(rows, None, 9), batch.dense))
+        return
     for workload in WORKLOADS:
         # With fp32 gradients, the row update is also the one that follows an all-reduce.
         for dtype in torch.bfloat16, torch.float32:
@@ -108,7 +114,7 @@ def compile_everything(capability):
 
     triton.runtime.driver.set_active(AbsentGpu())
     triton.JITFunction.__getitem__ = compile_only
-    run_everything()
+    run_everything(capability)
     return list(binaries.values())
 
 
@@ -129,7 +135,7 @@ def describe(binary):
     }
 
 
-@pytest.fixture(scope="module", params=[80, 90], ids="sm_{}".format)
+@pytest.fixture(scope="module", params=[75, 80, 89, 90, 120], ids="sm_{}".format)
 def binaries(request):
     environment = os.environ | {"TRITON_INTERPRET": "0"}
     command = [sys.executable, "-P", __file__, str(request.param)]
@@ -139,6 +145,8 @@ def binaries(request):
 def test_every_kernel_compiles_without_spills(binaries):
     sources = "".join(path.read_text() for path in ROOT.glob("dlrm/kernels/gpu/*.py"))
     kernels = set(re.findall(r"(?:launch|_launch_per_group)\((_\w+)", sources))
+    if not any("*bf16" in binary["types"] for binary in binaries):
+        kernels.remove("_cast_and_pad")
     assert {binary["name"] for binary in binaries} == kernels
     assert [binary for binary in binaries if binary["spilled"]] == []
     assert max(binary["shared"] for binary in binaries) <= 48 * 1024

@@ -36,9 +36,9 @@ def test_groups_that_start_and_end_around_chunk_boundaries_are_summed_once(monke
     hits = torch.tensor([64, 63, 1, 65, 127, 1, 1, 126, 640, 3, *[1] * 10, 70])
     rows = torch.repeat_interleave(hits)
     # Whole numbers add up exactly, so one bag too many or too few shows.
-    values = random(len(rows) - 50, dim, dtype=torch.float32).mul(8).round()
-    expected = reference.sum_rows(RowGradient(reference.group(rows, None, 99), values, 20))
-    ours = RowGradient(gpu.group(rows.to(DEVICE), None, 99), values.to(DEVICE), 20)
+    values = random(len(rows), dim, dtype=torch.float32).mul(8).round()
+    expected = reference.sum_rows(RowGradient(reference.group(rows, None, 99), values))
+    ours = RowGradient(gpu.group(rows.to(DEVICE), None, 99), values.to(DEVICE))
     assert torch.equal(gpu.sum_rows(ours)[: len(hits)].cpu(), expected)
 
     weight = torch.zeros(99, dim, device=DEVICE)

@@ -1,3 +1,4 @@
+import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
@@ -63,13 +64,19 @@ def test_strided_tensors_are_read_by_their_strides(kernels, device):
 
 
 @given(samples=st.sampled_from([2, 40]), density=st.sampled_from([0.3, 1.0]))
-def test_nan_passes_through_relu(kernels, device, samples, density):
+def test_nan_passes_through_relu_or_into_the_gradient(kernels, device, samples, density):
     torch.manual_seed(0)
     x, weight = sparse(samples, 70, density), torch.randn(66, 70)
     x[1, 5] = torch.nan
-    y = kernels.linear(x.to(device), weight.to(device), None, True)
+    inputs = x.to(device), weight.to(device), torch.randn(66, device=device)
+    fused = torch._addmm_activation
+    with pytest.MonkeyPatch.context() as patch:  # As cuBLASLt is reported to do.
+        patch.setattr(torch, "_addmm_activation", lambda *given: fused(*given).nan_to_num())
+        y, guarded = kernels.linear(*inputs, True), kernels.linear(*inputs, True, keep_nan=False)
     assert y[1].isnan().all()
     assert not y[0].isnan().any()
+    weight_grad = backward(kernels, device, torch.ones_like(y), x, weight, guarded, True, False)[1]
+    assert guarded.isnan().any() or weight_grad.isnan().any()
 
 
 def test_relu_stops_a_nan_gradient_only_where_it_is_shut(kernels, device):

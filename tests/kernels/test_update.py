@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 
 from dlrm.kernels import RowGradient, UpdateRule, reference
 from dlrm.kernels.allocation import zeros
+from dlrm.parallel.routing import spread, trimmed, with_starts
 from tests.kernels.cases import assert_close, dims, located_bags, moved, seeds
 
 OPTIMIZERS = ["sgd", "adagrad", "rowwise_adagrad"]
@@ -18,9 +19,9 @@ def state_for(name, weight):
     return None if name == "sgd" else torch.rand(weight.shape[: 2 if name == "adagrad" else 1])
 
 
-def gradient_for(kernels, device, case, values, first_bag=0):
+def gradient_for(kernels, device, case, values):
     groups = kernels.group(*(moved(part, device) for part in case))
-    return RowGradient(groups, values.to(device), first_bag)
+    return RowGradient(groups, values.to(device))
 
 
 def bag_count(case):
@@ -44,13 +45,18 @@ def assert_updates_match(kernels, device, *arguments):
             assert_close(ours, theirs)
 
 
-@given(case=located_bags(), dim=dims, cut=st.sampled_from([(0, 3), (0, 1), (1, 2), (3, 3)]))
-def test_rows_sum_the_bags_that_this_device_holds(kernels, device, case, dim, cut):
-    first, last = (bag_count(case) * third // 3 for third in cut)
-    values = torch.randn(last - first, dim)
-    expected = reference.sum_rows(gradient_for(reference, "cpu", case, values, first))
-    sums = kernels.sum_rows(gradient_for(kernels, device, case, values, first))
-    assert_close(sums[: len(expected)], expected)
+@given(case=located_bags(), dim=dims, gap=st.sampled_from([1, 2, 70]))
+def test_sums_match_and_an_empty_group_sums_to_zero(kernels, device, case, dim, gap):
+    values = torch.randn(bag_count(case), dim)
+    sums = reference.sum_rows(gradient_for(reference, "cpu", case, values))
+    expected = torch.zeros(len(sums) * gap, dim)
+    expected[::gap] = sums
+    gradient = gradient_for(kernels, device, case, values)
+    if gap > 1:
+        groups, rows = trimmed(gradient.groups, len(sums)), torch.arange(len(expected)).to(device)
+        starts = spread(groups.starts, rows[::gap], len(rows))
+        gradient = gradient._replace(groups=with_starts(groups, rows, starts))
+    assert_close(kernels.sum_rows(gradient)[: len(expected)], expected)
 
 
 @pytest.mark.parametrize("name", OPTIMIZERS)

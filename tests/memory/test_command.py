@@ -24,7 +24,8 @@ def test_each_format_shows_the_same_report(dlrm):
     assert found == MemoryReport.from_yaml(dlrm(*command, "--format", "yaml"))
     assert found.to_table() + "\n" == dlrm(*command)
     assert (found.samples_per_device, found.capacity_bytes) == (100, 80 * 10**9)
-    assert found.inference.fixed_bytes == pytest.approx(187_767_399 * (128 + 4), rel=1e-3)
+    libraries = found.layers[-1].inference.buffers
+    assert found.inference.fixed_bytes - libraries == pytest.approx(187_767_399 * 132, rel=1e-3)
 
 
 def test_a_log_and_the_run_trained_on_it_give_the_same_sizes(dlrm, tmp_path):

@@ -16,6 +16,7 @@ GB = 10**9
 TABLES = [("country", 200), ("user", 40_000_000), ("item", 10_000_000), ("shop", 90_000)]
 SHAPE = InputShape(13, tuple(TableShape(*table) for table in TABLES))
 """3.2 GB at dimension 16, and as much again for Adagrad."""
+USABLE = 5_200_000_000
 
 
 def job(devices=1, device="cuda", shape=SHAPE, **settings):
@@ -30,13 +31,13 @@ def refusal(*arguments):
 
 
 def test_auto_replicates_whenever_that_fits_and_otherwise_shards():
-    assert not fit(job(2), 2048, 7 * GB).sharded
+    assert not fit(job(2), 2048, 8 * GB).sharded
     assert fit(job(2), 2048, 6 * GB).sharded
-    assert fit(job(2, **{"tables.placement": "sharded"}), 2048, 7 * GB).sharded
+    assert fit(job(2, **{"tables.placement": "sharded"}), 2048, 8 * GB).sharded
 
 
 def test_a_refusal_names_the_largest_tables_and_only_settings_that_fit():
-    message = refusal(job(), 2048, 5 * GB)
+    message = refusal(job(), 2048, USABLE)
     assert re.search(r"user \(40,000,000 rows, 5.12 GB.*item.*shop", message)
     remedies = message.split("makes it fit:\n")[1].splitlines()
     assert len(remedies) == 5
@@ -46,14 +47,14 @@ def test_a_refusal_names_the_largest_tables_and_only_settings_that_fit():
         most = int(settings.pop("data.max_ids", 2**31))
         tables = tuple(table._replace(rows=min(table.rows, most)) for table in SHAPE.tables)
         changed = job(devices, shape=InputShape(13, tables), **settings)
-        assert fit(changed, 2048, 5 * GB).total("training", 2048) <= 5 * GB
+        assert fit(changed, 2048, USABLE).total("training", 2048) <= USABLE
     for setting in "--devices 2", "rowwise_adagrad", "bf16", "data.max_ids", "model.dim=12":
         assert setting in message
 
 
 def test_a_refusal_offers_sharding_or_a_smaller_batch_where_that_is_enough():
     replicated = job(2, **{"tables.placement": "replicated"})
-    assert "  --set tables.placement=sharded\n" in refusal(replicated, 2048, 4 * GB)
+    assert "  --set tables.placement=sharded\n" in refusal(replicated, 2048, 5 * GB)
     batch = int(re.search(r"--batch-size (\d+)", refusal(job(), 10**7, 7 * GB))[1])
     assert fit(job(), batch, 7 * GB).total("training", batch) > 0.999 * 7 * GB
 

@@ -93,7 +93,8 @@ def test_int8_inference_holds_what_quantizing_leaves():
 @pytest.mark.parametrize("devices", [1, 3])
 def test_the_largest_batch_fits_and_one_more_sample_does_not(mode, devices):
     def totals(batch):
-        return getattr(report(SHAPE, configured(), devices, batch, 10**8), mode)
+        config = configured({"tables.placement": "replicated"})
+        return getattr(report(SHAPE, config, devices, batch, 10**8), mode)
 
     largest = totals(1).largest_batch
     assert totals(largest).total_bytes <= 10**8 < totals(largest + 1).total_bytes

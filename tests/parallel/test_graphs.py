@@ -11,9 +11,10 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from dlrm.batch import Place
+from dlrm.batch import Batch, Place
 from dlrm.config import load_config
-from dlrm.model import Model
+from dlrm.inference.scorer import Scorer
+from dlrm.model import DLRM, Model
 from dlrm.parallel import bucket
 from dlrm.parallel.graphs import MAX_SHAPES, WARM_UP_CALLS, Replayer, id_capacity, replayed
 from dlrm.parallel.launch import launch
@@ -23,6 +24,7 @@ from dlrm.training.step import Step
 from tests.gpu.runs import SETTINGS, SHAPE, SHARDED, random_batch, train
 
 triton = pytest.importorskip("triton")
+gpu = pytest.importorskip("dlrm.kernels.gpu")
 
 UNRECORDED = torch.ops.aten._local_scalar_dense.default, torch.ops.aten._unsafe_view.default
 CPU, META = torch.device("cpu"), torch.device("meta")
@@ -187,6 +189,40 @@ def test_shapes_past_the_limit_run_eagerly_and_it_is_said_once(caplog):
                 assert torch.equal(replayer(batch), batch.dense + 1)
     assert len(replayer.captures) == MAX_SHAPES
     assert caplog.text.count("will run eagerly") == 1
+
+
+@interpreted
+@either_layout
+def test_scoring_replays_few_graphs_for_any_sizes_and_casts_its_weights_once(monkeypatch, ragged):
+    replayers, casts = [], []
+    cast = gpu.cast_parameters
+
+    def replay(function, world, _kernels, padded):
+        replayers.append(Replayer(function, world, Tape(), padded=padded))
+        return replayers[-1]
+
+    monkeypatch.setattr("dlrm.inference.scorer.replayed", replay)
+    model = DLRM(SHAPE, load_config(overrides=SETTINGS | {"model.interaction": "cat"}))
+    scorer = Scorer(model, "bf16")
+    batches = [random_batch(samples, samples, ragged) for samples in (60, 3, 41, 1, 64, 17)]
+    with torch.no_grad():
+        expected = [model(batch.dense, batch.ids, batch.offsets) for batch in batches]
+    monkeypatch.setattr(
+        gpu, "cast_parameters", lambda w, *rest: casts.append(id(w)) or cast(w, *rest)
+    )
+    torch.testing.assert_close(list(map(scorer.logits, batches)), expected, atol=1e-3, rtol=0)
+    assert [len(replayer.captures) for replayer in replayers] == [1]
+    assert len(casts) == len(set(casts)) > 0
+    model.network.top.fc1.weight.detach().mul_(2)
+    assert not torch.allclose(scorer.logits(batches[0]), expected[0], atol=1e-3)
+
+
+def test_a_capture_with_room_for_more_ids_replaces_the_others():
+    replayer = taped(lambda batch: batch.ids.sum(), World(CPU))
+    for ids in [2000] * 3 + [5000] * 3 + [10]:
+        offsets = torch.tensor([0, ids])
+        replayer(Batch(torch.zeros(1, 0), torch.ones(ids, dtype=torch.int32), offsets))
+    assert [len(capture.inputs.ids) for capture in replayer.captures.values()] == [5120]
 
 
 def test_ragged_ids_get_few_capacities_and_little_padding():

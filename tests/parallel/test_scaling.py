@@ -2,14 +2,17 @@
 
 import itertools
 from collections import Counter
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from dlrm.batch import Batch, InputShape, TableShape
 from dlrm.bench.synthetic import SyntheticBatches
+from dlrm.checkpoint import Checkpoint, Progress, snapshot, tensor_file
 from dlrm.config import load_config
 from dlrm.data import Samples
 from dlrm.data.encode.rows import Rows
@@ -17,6 +20,7 @@ from dlrm.model import Model
 from dlrm.parallel import bucket
 from dlrm.parallel.launch import launch
 from dlrm.parallel.replica import Replica
+from dlrm.parallel.values import ShardedValue, WholeValue
 from dlrm.parallel.world import World
 from dlrm.training.step import Step
 from tests.parallel.threads import on_threads
@@ -25,6 +29,7 @@ CPU = torch.device("cpu")
 SHAPE = InputShape(4, tuple(TableShape(f"t{rows}", rows) for rows in (5, 900, 50_000, 200_000)))
 SETTINGS = {"tables.shard_above_rows": 1000, "model.bottom": [8], "model.top": [8, 8]}
 SHARE, STEPS = 256, 3
+TABLE = torch.arange(97 * 3.0).view(-1, 3)
 
 
 def count_work(world, samples):
@@ -89,6 +94,8 @@ CASES = list(itertools.product([False, True], repeat=2))
 
 def break_rules(world):
     found = {}
+    if torch.cuda.device_count():
+        return found
     value = torch.ones(3)
     wait = world.all_reduce_async(value)
     found["read early"] = bool(value.isnan().all())
@@ -101,14 +108,29 @@ def break_rules(world):
     return found
 
 
-def observe(world, _):
+def save(world, folder):
+    """How many bytes each rank wrote of one sharded and one whole value."""
+    tensor_file._BLOCK_BYTES, wrote = 64, Counter()
+    raw = snapshot.raw
+    snapshot.raw = lambda block: wrote.update(bytes=block.nbytes) or raw(block)
+    local = torch.zeros(-(-len(TABLE) // world.size), 3)
+    values = {"whole": WholeValue(TABLE[:2]), "table": ShardedValue(local, len(TABLE), world)}
+    values["table"].write(0, TABLE)
+    encoder = SimpleNamespace(save=Path.mkdir)
+    parts, path = {"weights": values}, Path(folder, "saved")
+    snapshot.write_checkpoint(world, path, load_config(), encoder, parts, Progress(), "")
+    return {"path": str(path), "wrote": world.all_gather(wrote["bytes"])}
+
+
+def observe(world, folder):
     bucket._PIECE_VALUES = 32  # So that pieces of the gradient leave during the backward pass.
-    return {"runs": [train(world, *case) for case in CASES], "caught": break_rules(world)}
+    runs = [train(world, *case) for case in CASES]
+    return {"runs": runs, "saved": save(world, folder), "caught": break_rules(world)}
 
 
 @pytest.fixture(scope="module")
-def three():
-    return launch(observe, None, 3, "cpu")
+def three(tmp_path_factory):
+    return launch(observe, str(tmp_path_factory.mktemp("three")), 3, "cpu")
 
 
 @pytest.mark.parametrize(("sharded", "ragged"), CASES)
@@ -118,8 +140,17 @@ def test_routed_steps_match_one_device_and_carry_the_votes(three, sharded, ragge
     np.testing.assert_allclose(ours["weights"], alone["weights"], atol=1e-6)
 
 
+@pytest.mark.skipif(torch.cuda.device_count() > 0, reason="the stand-in is off beside a GPU")
 def test_the_workers_are_held_to_the_rules(three):
     assert three["caught"] == {"read early": True, "host": True, "size": True}
+
+
+def test_every_rank_writes_its_part_of_a_sharded_table(three):
+    path, wrote = Path(three["saved"]["path"]), three["saved"]["wrote"]
+    Checkpoint(path).verify(["weights"])
+    saved = load_file(path / "weights.safetensors")
+    assert saved["table"].equal(TABLE) and saved["whole"].equal(TABLE[:2])
+    assert sum(wrote) == TABLE.nbytes + 24 and max(wrote) < 1.3 * min(wrote)
 
 
 def test_the_last_layers_gradients_leave_before_the_backward_pass_ends(monkeypatch):

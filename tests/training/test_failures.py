@@ -2,11 +2,12 @@
 
 import os
 import resource
+import shutil
 import signal
 import socket
 import subprocess
 import sys
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import pytest
@@ -17,6 +18,7 @@ from tests.runs import assert_same_state, checkpoints, children, cli, is_alive, 
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="finds processes through /proc")
 
+ADDRESSES = "192.0.2.1", "192.0.2.2"
 ENDLESS = {"training.epochs": 100_000, "checkpoint.every_steps": 10, "model.dropout": 0.1}
 
 
@@ -63,7 +65,7 @@ def assert_resumes_exactly(log, tmp_path, devices):
     ("devices", "number", "to_one_rank"),
     [(1, signal.SIGINT, False), (2, signal.SIGTERM, False), (2, signal.SIGTERM, True)],
 )
-def test_a_signal_saves_at_the_next_step(start, log, tmp_path, devices, number, to_one_rank):
+def test_a_signal_saves_and_stops(start, log, tmp_path, devices, number, to_one_rank):
     with start(devices) as job:
         os.kill(children(job.pid)[-1] if to_one_rank else job.pid, number)
         assert job.wait(60) == 128 + number
@@ -125,29 +127,61 @@ def test_a_full_disk_leaves_the_earlier_checkpoint_whole(log, tmp_path):
     assert runs.train(log, tmp_path, settings).steps == 34
 
 
+@pytest.fixture
+def namespaces():
+    """Two hosts with an address each, and a cable between them: how to run a command on each."""
+    if not all(map(shutil.which, ["unshare", "nsenter", "ip"])):
+        pytest.skip("needs unshare, nsenter and ip")
+    if subprocess.run(["unshare", "--net", "--uts", "true"]).returncode:
+        pytest.skip("this user may not make network namespaces")
+    with ExitStack() as stack:
+        # A name that resolves to loopback, as Debian's does. Each ends when its input closes.
+        keeper = ["unshare", "--net", "--uts", "sh", "-c", "hostname localhost; echo; cat"]
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        hosts = [stack.enter_context(subprocess.Popen(keeper, **pipes)) for _ in ADDRESSES]
+        assert all(host.stdout.readline() for host in hosts)
+        enter = [["nsenter", "--net", "--uts", f"--target={host.pid}"] for host in hosts]
+        cable = f"ip link add lan type veth peer name lan netns {hosts[1].pid}"
+        subprocess.run([*enter[0], *cable.split()], check=True)
+        for prefix, address in zip(enter, ADDRESSES, strict=True):
+            for change in f"addr add {address}/24 dev lan", "link set lan up", "link set lo up":
+                subprocess.run([*prefix, "ip", *change.split()], check=True)
+        yield enter
+
+
 @contextmanager
-def two_hosts(tmp_path, arguments, restarts):
-    """Two torchrun agents on loopback, with one worker each."""
+def two_hosts(tmp_path, arguments, restarts, namespaces=None):
+    """Two torchrun agents with one worker each: in the namespaces, or else on loopback."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
+    addresses = ADDRESSES if namespaces else ["127.0.0.1"] * 2
 
     def agent(host):
         command = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2"]
-        command += ["--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{port}"]
-        command += ["--local-addr=127.0.0.1", f"--max-restarts={restarts}"]
+        command += ["--rdzv-backend=c10d", f"--rdzv-endpoint={addresses[0]}:{port}"]
+        command += [f"--local-addr={addresses[host]}", f"--max-restarts={restarts}"]
+        command += [f"--rdzv-conf=is_host={int(host == 0)}"]
         command += [runs.ROOT / "scripts/train.py", *map(str, arguments[host][1:])]
-        environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+        environment = os.environ | {"OMP_NUM_THREADS": "1"}
+        if namespaces:
+            command = namespaces[host] + command
+        else:
+            environment["GLOO_SOCKET_IFNAME"] = "lo"
         return running(command, tmp_path / f"errors{host}", env=environment)
 
     with agent(0) as first, agent(1) as second:
         yield first, second
 
 
-def test_torchrun_restarts_after_losing_a_worker_and_the_result_is_the_same(log, tmp_path):
-    settings, run = ENDLESS | {"training.max_steps": 300}, tmp_path / "run"
-    with two_hosts(tmp_path, [runs.train_arguments(log, run, settings)] * 2, restarts=3) as agents:
-        wait_until(lambda: checkpoints(run))
+def test_two_hosts_prepare_train_lose_a_worker_and_end_as_an_unbroken_run(
+    namespaces, log, tmp_path
+):
+    settings, run = ENDLESS | {"training.max_steps": 200}, tmp_path / "run"
+    settings |= {"tables.placement": "sharded", "tables.shard_above_rows": 10}
+    arguments = [runs.train_arguments(log, run, settings)] * 2
+    with two_hosts(tmp_path, arguments, 3, namespaces) as agents:
+        wait_until(lambda: checkpoints(run) or agents[0].poll() is not None)
         os.kill(children(agents[1].pid)[0], signal.SIGKILL)
         assert [agent.wait(180) for agent in agents] == [0, 0]
     assert any("resuming from step" in path.read_text() for path in tmp_path.glob("errors*"))

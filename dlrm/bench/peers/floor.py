@@ -25,7 +25,7 @@ class Floor(System):
     def __init__(self, replica: Replica, dtypes: dict[Mode, torch.dtype]) -> None:
         if replica.model.config.model.network:
             raise UnsupportedError("it knows only the built-in network's products")
-        self.world, self.dtypes = replica.world, dtypes
+        self.world, self.kernels, self.dtypes = replica.world, replica.kernels, dtypes
         layers = [layer for layer in replica.model.modules() if isinstance(layer, Linear)]
         self.sizes = [(layer.inputs, layer.outputs) for layer in layers]
         self._runner = functools.lru_cache(maxsize=1)(self._build_runner)
@@ -36,10 +36,14 @@ class Floor(System):
         return Work(nothing, self._runner(mode, share.stop - share.start))
 
     def products(self, mode: Mode, samples: int) -> list[Matmul]:
-        matrix = functools.partial(torch.randn, dtype=self.dtypes[mode], device=self.world.device)
+        dtype, device = self.dtypes[mode], self.world.device
+        matrix = functools.partial(torch.randn, dtype=dtype, device=device)
         forward: list[Matmul] = []
         backward: list[Matmul] = []
         for inputs, outputs in self.sizes:
+            # As wide as the kernels pad it: cuBLAS is far slower on rows that are not aligned.
+            no_rows = torch.empty(0, inputs, device=device)
+            inputs = self.kernels.cast_parameters(no_rows, None, dtype)[0].shape[1]
             x, y = matrix(samples, inputs), matrix(samples, outputs)
             weight = matrix(outputs, inputs)
             if mode == "train":

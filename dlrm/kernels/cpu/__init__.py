@@ -4,10 +4,11 @@ from dlrm.kernels.cpu.dropout import dropout
 from dlrm.kernels.cpu.embedding_bag import locate, lookup
 from dlrm.kernels.cpu.grouping import group
 from dlrm.kernels.cpu.interaction import interact, interact_backward
-from dlrm.kernels.cpu.layers import linear, linear_backward
+from dlrm.kernels.cpu.layers import cast_parameters, linear, linear_backward
 from dlrm.kernels.cpu.optimizers import sum_rows, update_dense, update_rows
 
 __all__ = [
+    "cast_parameters",
     "dropout",
     "group",
     "interact",

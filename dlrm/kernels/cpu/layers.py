@@ -35,7 +35,15 @@ def _skinny_linear(
         output, sample = (output, sample + 1) if sample + 1 < samples else (output + 1, 0)
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None, relu: bool) -> Tensor:
+def cast_parameters(
+    weight: Tensor, bias: Tensor | None, dtype: torch.dtype
+) -> tuple[Tensor, Tensor | None]:
+    return weight, bias
+
+
+def linear(
+    x: Tensor, weight: Tensor, bias: Tensor | None, relu: bool, keep_nan: bool = True
+) -> Tensor:
     (samples, inputs), outputs = x.shape, weight.shape[0]
     if weight.shape[1] != inputs:
         raise ValueError(f"a layer of {weight.shape[1]} inputs was given {inputs}")

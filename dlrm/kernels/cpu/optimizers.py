@@ -24,26 +24,20 @@ _SCRATCH_GAP = 64
 _NO_BF16 = empty(0).bfloat16()
 """A null bf16 pointer, so that fp32 and bf16 tables share one compiled kernel."""
 
-Gradient = tuple[Pointer, int, Pointer, Pointer, Pointer, int, int]
-"""A `RowGradient` in a kernel: values, dim, count, starts, bags, first bag and end bag."""
+Gradient = tuple[Pointer, int, Pointer, Pointer, Pointer]
+"""A `RowGradient` in a kernel: values, dim, count, starts and bags."""
 
 
 def _kernel_arguments(gradient: RowGradient) -> Gradient:
-    groups, values, first_bag, _ = gradient
-    (bag_count, dim), (_, starts, bags, count) = values.shape, groups
-    return values.contiguous(), dim, count, starts, bags, first_bag, first_bag + bag_count
+    (_, starts, bags, count), values = gradient.groups, gradient.values
+    return values.contiguous(), values.shape[1], count, starts, bags
 
 
 @inlined
 def _sum_group(total: Pointer, group: int, gradient: Gradient, ahead: int) -> None:
-    values, dim, count, starts, bags, first_bag, last_bag = gradient
+    values, dim, count, starts, bags = gradient
     start, stop = np.int64(starts[group]), np.int64(starts[group + 1])
-    while start < stop and bags[start] < first_bag:
-        start += 1
-    while start < stop and bags[stop - 1] >= last_bag:
-        stop -= 1
-    by_bag = values + -first_bag * dim
-    gather_sum(total, by_bag, null(), dim, bags, start, stop, starts[count[0]], ahead)
+    gather_sum(total, values, null(), dim, bags, start, stop, starts[count[0]], ahead)
 
 
 @Kernel

@@ -8,10 +8,11 @@ from dlrm.kernels.gpu.dropout import dropout
 from dlrm.kernels.gpu.embedding_bag import locate, lookup
 from dlrm.kernels.gpu.grouping import group
 from dlrm.kernels.gpu.interaction import interact, interact_backward
-from dlrm.kernels.gpu.layers import linear, linear_backward
+from dlrm.kernels.gpu.layers import cast_parameters, linear, linear_backward
 from dlrm.kernels.gpu.optimizers import sum_rows, update_dense, update_rows
 
 __all__ = [
+    "cast_parameters",
     "dropout",
     "group",
     "interact",

@@ -83,13 +83,13 @@ def lookup(
     tile_rows, columns = tile_shape(dim, size=TILE * (2 if offsets is None else 1))
     grid = triton.cdiv(bags, tile_rows), triton.cdiv(dim, columns)
     inputs = (t if t is None else t.contiguous() for t in (weight, scales, rows, offsets))
-    launch(_lookup, grid, pooled, *inputs, bags, len(weight), dim, tile_rows, columns)
+    launch(_lookup, grid, pooled, *inputs, bags, dim, tile_rows, columns)
     return pooled
 
 
 @triton.jit
 def _lookup(
-    pooled, weight, scales, rows, offsets, bags, row_limit,
+    pooled, weight, scales, rows, offsets, bags,
     DIM: tl.constexpr, BAGS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     bag = block_indices(tl.program_id(0), BAGS)
@@ -103,5 +103,5 @@ def _lookup(
     else:
         start = tl.load(offsets + bag, bag < bags, 0)
         stop = tl.load(offsets + bag + 1, bag < bags, 0)
-        total = segment_sum(weight, scales, rows, 0, row_limit, start, stop, column, DIM)
+        total = segment_sum(weight, scales, rows, start, stop, column, DIM)
     store_rounded(pooled + bag[:, None] * DIM + column[None, :], total, mask)

@@ -13,11 +13,19 @@ _MAX_SPLITS = 512
 """The bias gradient is reduced in two stages, over at most this many splits of the batch."""
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None, relu: bool) -> Tensor:
+def cast_parameters(
+    weight: Tensor, bias: Tensor | None, dtype: torch.dtype
+) -> tuple[Tensor, Tensor | None]:
+    return cast_and_pad(weight, bias, dtype)
+
+
+def linear(
+    x: Tensor, weight: Tensor, bias: Tensor | None, relu: bool, keep_nan: bool = True
+) -> Tensor:
     x = pad(x)
     weight, bias = cast_and_pad(weight, bias, x.dtype)
-    if relu and bias is not None and x.numel():
-        # cuBLASLt adds the bias and applies ReLU before it writes.
+    if relu and not keep_nan and bias is not None and x.numel():
+        # cuBLASLt adds the bias and applies ReLU before it writes, and may turn NaN into 0.
         return torch._addmm_activation(bias, x, weight.T)
     y = torch.nn.functional.linear(x, weight, bias)
     return y.relu_() if relu else y

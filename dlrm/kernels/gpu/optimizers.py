@@ -52,17 +52,16 @@ def _launch_per_group(kernel: Any, gradient: RowGradient, *arguments: Any) -> No
     # Without `maxnreg`, ptxas spills registers to stay under a round register count.
     tiling = {"num_warps": warps, "maxnreg": min(2048 // warps, 255)}
     tiling |= {"DIM": dim, "ROWS": tile_rows, "COLUMNS": columns}
-    source = carries, groups.starts.contiguous(), groups.bags.contiguous(), groups.count
-    source_and_values = *source, values, gradient.first_bag, len(values), chunks
+    source = carries, groups.starts.contiguous(), groups.bags.contiguous(), groups.count, values
     if chunks > 1:
-        launch(_sum_carries, (triton.cdiv(chunks, tile_rows),), *source_and_values, **tiling)
+        launch(_sum_carries, (triton.cdiv(chunks, tile_rows),), *source, **tiling)
     programs = min(triton.cdiv(len(groups.rows), tile_rows), _MAX_PROGRAMS)
-    launch(kernel, (programs,), *source_and_values, *arguments, **tiling)
+    launch(kernel, (programs,), *source, *arguments, **tiling)
 
 
 @triton.jit
 def _sum_carries(
-    carries, starts, bags, count, values, first_bag, bag_count, chunks,
+    carries, starts, bags, count, values,
     DIM: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     chunk = block_indices(tl.program_id(0), ROWS)
@@ -79,14 +78,14 @@ def _sum_carries(
         remaining //= 2
     stop = tl.minimum(tl.load(starts + low), start + _CHUNK)
     column = tl.arange(0, COLUMNS)
-    total = segment_sum(values, None, bags, first_bag, bag_count, start, stop, column, DIM)
+    total = segment_sum(values, None, bags, start, stop, column, DIM)
     used = (start < stop)[:, None] & (column < DIM)[None, :]
     tl.store(carries + chunk[:, None] * DIM + column[None, :], total, used)
 
 
 @triton.jit
 def _sum_groups(
-    carries, starts, bags, values, first_bag, bag_count, chunks, group, real, column,
+    carries, starts, bags, values, group, real, column,
     DIM: tl.constexpr,
 ):  # fmt: skip
     """Each group's summed gradient, as fp32 [groups, columns]."""
@@ -94,14 +93,14 @@ def _sum_groups(
     stop = tl.load(starts + group + 1, real, 0)
     first_chunk = start // _CHUNK + 1
     head_stop = tl.minimum(stop, first_chunk * _CHUNK)
-    head = segment_sum(values, None, bags, first_bag, bag_count, start, head_stop, column, DIM)
+    head = segment_sum(values, None, bags, start, head_stop, column, DIM)
     stop_chunk = (stop + _CHUNK - 1) // _CHUNK
-    return head + segment_sum(carries, None, None, 0, chunks, first_chunk, stop_chunk, column, DIM)
+    return head + segment_sum(carries, None, None, first_chunk, stop_chunk, column, DIM)
 
 
 @triton.jit
 def _sum_rows(
-    carries, starts, bags, count, values, first_bag, bag_count, chunks, sums,
+    carries, starts, bags, count, values, sums,
     DIM: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     column = tl.arange(0, COLUMNS)
@@ -110,9 +109,7 @@ def _sum_rows(
     while tile * ROWS < groups:
         group = block_indices(tile, ROWS)
         real = group < groups
-        total = _sum_groups(
-            carries, starts, bags, values, first_bag, bag_count, chunks, group, real, column, DIM
-        )
+        total = _sum_groups(carries, starts, bags, values, group, real, column, DIM)
         mask = real[:, None] & (column < DIM)[None, :]
         tl.store(sums + group[:, None] * DIM + column[None, :], total, mask)
         tile += tl.num_programs(0)
@@ -120,7 +117,7 @@ def _sum_rows(
 
 @triton.jit
 def _update_rows(
-    carries, starts, bags, count, values, first_bag, bag_count, chunks,
+    carries, starts, bags, count, values,
     weight, state, rows, rounding_rows, lr, decay, key,
     ROWWISE: tl.constexpr, DIM: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
@@ -136,9 +133,7 @@ def _update_rows(
         mask = real[:, None] & (column < DIM)[None, :]
         # Loaded first, so that summing the gradient hides the latency.
         old = tl.load(weight + index, mask, 0.0)
-        step = _sum_groups(
-            carries, starts, bags, values, first_bag, bag_count, chunks, group, real, column, DIM
-        )
+        step = _sum_groups(carries, starts, bags, values, group, real, column, DIM)
         if ROWWISE:
             squares = tl.load(state + row, real, 0.0) + tl.sum(step * step, 1) / DIM
             # Many threads read a row's accumulator, and all must have it before one overwrites it.

@@ -9,11 +9,10 @@ _UNROLL = tl.constexpr(4)
 
 
 @triton.jit
-def segment_sum(matrix, scales, index, first_row, rows, start, stop, column, DIM: tl.constexpr):
+def segment_sum(matrix, scales, index, start, stop, column, DIM: tl.constexpr):
     """For each segment, the fp32 sum of rows `index[start:stop]`, as [segments, columns].
 
-    `matrix` holds `rows` rows from `first_row` on, and other rows count as zero. Without an
-    index, a segment is the rows `start:stop` themselves.
+    Without an index, a segment is the rows `start:stop` themselves.
     """
     position = start[None, :, None] + tl.arange(0, _UNROLL)[:, None, None]
     total = tl.full((start.shape[0], column.shape[0]), 0, tl.float32)
@@ -21,8 +20,7 @@ def segment_sum(matrix, scales, index, first_row, rows, start, stop, column, DIM
     while remaining > 0:
         active = position < stop[None, :, None]
         row = position if index is None else tl.load(index + position, active, 0)
-        row = row.to(tl.int64) - first_row
-        active &= (row >= 0) & (row < rows)
+        row = row.to(tl.int64)
         at = column[None, None, :]
         values = tl.load(matrix + row * DIM + at, active & (at < DIM), 0.0).to(tl.float32)
         if scales is not None:

@@ -18,6 +18,9 @@ def install():
 
     from dlrm.parallel import world
 
+    if torch.cuda.device_count():  # The real thing is at hand.
+        return
+
     def as_bytes(tensor):
         return tensor.view(-1).view(torch.uint8)
 
