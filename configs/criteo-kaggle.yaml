@@ -1,6 +1,7 @@
 # The reference's Criteo Kaggle model.
 #   dlrm train configs/criteo-kaggle.yaml --train train.txt --out runs/kaggle
 data:
+  statistics: []
   min_count: 1
   numeric_transform: criteo
   numeric_buckets: 0

@@ -2,6 +2,7 @@
 # where the reference takes them modulo the cap.
 #   dlrm train configs/criteo-terabyte.yaml --train day_0 --train day_1 --valid day_2 --out runs/tb
 data:
+  statistics: []
   min_count: 1
   max_ids: 10000000
   numeric_transform: criteo

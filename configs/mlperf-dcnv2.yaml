@@ -2,6 +2,7 @@
 # widens Criteo's ids into synthetic bags; this trains on whatever ids or lists the log has.
 #   dlrm train configs/mlperf-dcnv2.yaml --train 'train/day_*' --valid day_23 --devices 8 --out runs/dcn
 data:
+  statistics: []
   min_count: 1
   max_ids: 40000000
   numeric_transform: criteo

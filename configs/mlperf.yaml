@@ -1,6 +1,7 @@
 # The model of MLPerf Training's first recommendation benchmark, on Criteo Terabyte.
 #   dlrm train configs/mlperf.yaml --train 'train/day_*' --valid day_23 --devices 8 --out runs/mlperf
 data:
+  statistics: []
   min_count: 1
   max_ids: 40000000
   numeric_transform: criteo

@@ -24,6 +24,7 @@ SMALL = {
     "model.bottom": [8],
     "model.top": [12],
     "data.min_count": 1,
+    "data.statistics": [],
     "data.numeric_buckets": 4,
     "training.batch_size": 32,
     "training.epochs": 2,

@@ -7,6 +7,8 @@ from typing import Any
 from dlrm.config import Config, load_config
 
 FORMAT_1_SETTINGS: dict[str, Any] = {
+    "data.statistics": [],
+    "model.members": 1,
     "model.interaction": "dot",
     "model.network": None,
     "optimizer.table_name": None,

@@ -12,6 +12,7 @@ Transform = Literal["log", "standard", "criteo", "none"]
 TimeTable = Literal["bucket", "hour", "weekday", "day"]
 TableRows = Annotated[int, Field(ge=1, lt=2**31 - 2)]
 Buckets = Annotated[int, Field(ge=0, le=4096)]
+Group = Annotated[list[str], Field(min_length=1, max_length=3)]
 DurationUnit = Literal["s", "ms", "us", "ns"]
 
 FEATURE_ROLES = ("categorical", "numeric", "lists", "timestamps")
@@ -101,6 +102,8 @@ class DataConfig(Section):
     """Each numeric column also indexes a table of about this many quantiles. 0 is no table."""
     timestamp_tables: list[TimeTable] = ["bucket", "hour", "weekday", "day"]
     """The tables that each timestamp indexes, beside being a dense value."""
+    statistics: Literal["auto"] | list[Group] = "auto"
+    """Id columns whose counts and click rates are inputs, as in `[[user], [user, item]]`."""
     overrides: dict[str, ColumnConfig] = {}
     """Exceptions by column, as in `{userId: {min_count: 1}, url: {hash_rows: 100000}}`."""
 

@@ -4,18 +4,29 @@ import math
 from typing import Any
 
 from dlrm.config.job import Config
+from dlrm.config.model import DLRM_KEYS
 from dlrm.config.sources import load_config
+
+_MOST_MEMBERS, _MEMBER_LOOKUPS = 4, 16_000_000
 
 
 def resolve_defaults(config: Config, tables: int, rows: int | None) -> Config:
-    """`config` with its learning rates, its interaction and, given `rows`, its batch size."""
+    """`config` with its learning rates, interaction, members and, given `rows`, batch size."""
     lr, table_lr = config.optimizer.rates
     resolved: dict[str, Any] = {"optimizer.lr": lr}
     if table_lr != lr:
         resolved["optimizer.table_lr"] = table_lr
     if config.model.network is None:
         resolved["model.interaction"] = config.model.interaction_for(tables)
+        resolved["model.members"] = config.model.members or _members(config, tables, rows)
     if rows is not None and config.training.batch_size is None:
         # A power of two near the root of the rows: small logs need many steps, large ones speed.
         resolved["training.batch_size"] = 2 ** min(max(round(math.log2(max(rows, 1)) / 2), 5), 14)
     return load_config(config, resolved)
+
+
+def _members(config: Config, tables: int, rows: int | None) -> int:
+    """As many as a few seconds pay for. A model whose shape is stated is just that model."""
+    if rows is None or config.model.changed("dim", *DLRM_KEYS) or config.inputs.table_rows:
+        return 1
+    return min(max(_MEMBER_LOOKUPS // (max(rows, 1) * (tables + 10)), 1), _MOST_MEMBERS)

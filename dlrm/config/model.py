@@ -49,6 +49,7 @@ MAX_DOT_TABLES = 100
 """The dot interaction's cost grows with the square of the tables, so `auto` stops using it here."""
 
 DLRM_KEYS = (
+    "members",
     "bottom",
     "top",
     "interaction",
@@ -69,6 +70,8 @@ class ModelConfig(Section):
     """Keyword arguments for that class, as in `{hidden: 64}` or `model.options.hidden=64`."""
     dim: Width = 16
     """The width of a table row, and of the bottom MLP's output."""
+    members: int | None = Field(default=None, ge=1, le=64)
+    """Networks that train apart and are averaged. By default, several where the log is small."""
     bottom: list[Width] = [64]
     """The bottom MLP's hidden widths. A last layer of width `dim` follows them."""
     top: list[Width] = [128, 64]
@@ -109,8 +112,8 @@ class ModelConfig(Section):
 
     @property
     def table_dim(self) -> int:
-        """The width of a stored row."""
-        return self.dim
+        """The width of a stored row, which holds each member's part."""
+        return self.dim * (self.members or 1)
 
     def interaction_for(self, tables: int) -> Literal["dot", "cat", "cross"]:
         if self.interaction != "auto":

@@ -36,7 +36,7 @@ class Model(nn.Module):
         self.compute_dtype = torch.float32
         self.logit_shift = 0.0
         """Added to every logit, where `--init-from` changed the share of negatives kept."""
-        names, dim = tuple(table.name for table in shape.tables), config.model.dim
+        names, dim = tuple(table.name for table in shape.tables), config.model.table_dim
         self.spec = ModelSpec(shape.dense, names, dim, label_means=(click_rate,), seed=config.seed)
         self.tables = Embeddings(shape.tables, dim, DTYPES[config.tables.dtype])
         self.network = build_network(network, self.spec, config)
@@ -65,17 +65,27 @@ class Model(nn.Module):
         features = Features(batch.dense, summed.view(samples, len(spec.tables), spec.dim), seed)
         with autocast(summed, summed.dtype):
             logits = self.network(features)
-        if not isinstance(logits, Tensor) or logits.shape != (samples, spec.outputs):
+        members = self.config.model.members or 1
+        shape = (
+            (samples, members, spec.outputs)
+            if members > 1 and self.training
+            else (samples, spec.outputs)
+        )
+        if not isinstance(logits, Tensor) or logits.shape != shape:
             found = list(logits.shape) if isinstance(logits, Tensor) else type(logits).__name__
             raise DlrmError(
                 f"{type(self.network).__name__}.forward must return logits [samples, outputs], "
                 f"here [{samples}, {spec.outputs}], but returned {found}"
             )
-        logits = logits.squeeze(1).float()
+        logits = logits.squeeze(-1).float()
         return logits + self.logit_shift if self.logit_shift else logits
 
     def losses(self, logits: Tensor, labels: Tensor) -> Tensor:
-        """Each sample's loss."""
+        """Each sample's loss. For an ensemble it is the members' mean, and yet each member gets
+        the gradient that it would get alone."""
+        if logits.dim() > labels.dim():
+            total = self.losses(logits, labels[:, None].expand_as(logits)).sum(1)
+            return total - total.detach() * (1 - 1 / logits.shape[1])
         if self.config.model.loss == "mse":
             return (logits.sigmoid() - labels).square()
         return functional.binary_cross_entropy_with_logits(logits, labels, reduction="none")

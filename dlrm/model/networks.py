@@ -13,6 +13,7 @@ from dlrm.config.model import DLRM_KEYS
 from dlrm.errors import DlrmError
 from dlrm.model.boundary import ModelSpec
 from dlrm.model.dlrm import DLRMNetwork
+from dlrm.model.ensemble import Ensemble
 from dlrm.model.precision import float32_defaults
 
 NetworkClass = type[nn.Module] | None
@@ -62,7 +63,8 @@ def build_network(network: NetworkClass, spec: ModelSpec, config: Config) -> nn.
     check_network(config, network)
     options = config.model.model_dump(include={"options"})["options"]
     if network is None:
-        network, options = DLRMNetwork, config.model.model_dump(include=set(DLRM_KEYS))
+        network = Ensemble if (config.model.members or 1) > 1 else DLRMNetwork
+        options = config.model.model_dump(include=set(DLRM_KEYS))
     try:
         inspect.signature(network).bind(spec, **options)
     except TypeError as error:

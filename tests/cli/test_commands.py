@@ -31,7 +31,11 @@ def test_help_imports_no_torch():
 
 
 def test_a_prepared_store_trains_to_the_same_model_as_its_file(log, trained, tmp_path, capsys):
-    settings = ["--set=data.min_count=1", "--set=data.numeric_buckets=4"]
+    settings = [
+        "--set=data.min_count=1",
+        "--set=data.numeric_buckets=4",
+        "--set=data.statistics=[]",
+    ]
     store = tmp_path / "store"
     assert run_here("prepare", "--train", log, "--label", "click", "--out", store, *settings) == 0
     assert run_here(*train_arguments(store, tmp_path / "run"), "--epochs", 6) == 0

@@ -32,7 +32,11 @@ def fit(tmp_path, monkeypatch):
 
     def fit(train, *, out=None, base=None, config=None, **keys):
         paths = [str(path) for path in (train if isinstance(train, list) else [train])]
-        data = {"train": paths, "label": "y", "min_count": 1} | keys
+        data = (
+            {"train": paths, "label": "y", "min_count": 1}
+            | ({} if base else {"statistics": []})
+            | keys
+        )
         out = out or next(folders)
         with monkeypatch.context() as patch:
             if "valid" not in keys:

@@ -80,3 +80,18 @@ def test_kuairands_outcomes_are_found_and_its_features_pass(shared, fit):
 )
 def test_the_public_sets_features_pass(shared, fit, file, label):
     assert fit(shared / "data" / file, label=label, valid=[]).encoder.roles()["ignore"] == []
+
+
+@pytest.mark.parametrize("start", [0.5, 0.85])
+@pytest.mark.parametrize("holdout", ["tail", "random"])
+def test_a_leak_that_begins_late_is_found(fit, save, start, holdout):
+    dwell = pd.Series(LOG.y * NOISE).where(LOG.index >= start * ROWS)
+    with pytest.raises(DlrmError, match="given away by dwell"):
+        fit(save(LOG.assign(dwell=dwell)), valid=[], holdout=holdout)
+
+
+def test_a_lists_length_may_leak_but_a_few_sure_items_do_not(fit, save):
+    pages = ["|".join(RANDOM.choice(list("abcdefgh"), 2 + click)) for click in LOG.y]
+    with pytest.raises(DlrmError, match="given away by pages"):
+        fit(save(LOG.assign(pages=pages)))
+    assert fit(save(LOG.assign(y=(LOG.item_id < 3) | (NOISE < 0.03))))

@@ -7,6 +7,7 @@ from datetime import timedelta
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 
 from dlrm.config import DataConfig
 from dlrm.data import Scan
@@ -50,18 +51,26 @@ def test_a_column_that_only_later_parts_have_is_missing_in_the_first(fit, save, 
     assert "country is missing in some files" in store.notes[0]
 
 
+def test_a_column_that_one_part_renames_is_refused(fit, save):
+    first = save(LOG[:600], "parts/0.csv")
+    save(LOG[600:].rename(columns={"user_id": "member"}), "parts/1.csv")
+    with pytest.raises(DlrmError, match="no column 'user_id', but has 'member'"):
+        fit(first.parent, valid=[])
+    assert fit(first.parent, valid=[], categorical=["user_id", "member"])
+
+
 def test_a_stranger_among_the_parts_is_refused(fit, save, write):
     encoder = fit(folder := save(LOG, "parts/0.csv")).encoder
-    write("Exported by\nthe night job\n", "parts/readme.txt")
+    write("Exported by\nthe night job\n", "parts/notes.txt")
     for attempt in lambda: fit(folder.parent, valid=[]), lambda: scanned(encoder, folder.parent):
-        with pytest.raises(DlrmError, match=r"readme\.txt has no column"):
+        with pytest.raises(DlrmError, match=r"notes\.txt has no column"):
             attempt()
 
 
 @pytest.mark.parametrize("pattern", ["spark", "spark/*", "spark/**"])
 def test_markers_empty_parts_runs_and_stores_are_no_input(fit, save, write, tmp_path, pattern):
     clean = fit(save(LOG, "spark/part-0.csv"), valid=[], out=tmp_path / "spark/store")
-    for name in "part-1.csv", "part-2.csv.gz", "part-3.json", "run/.run.lock":
+    for name in "part-1.csv", "part-2.csv.gz", "part-3.json", "README.md", "run/.run.lock":
         write("", f"spark/{name}")
     for name in "_SUCCESS", "_temporary/part-9.csv", "run/run.json", "run/metrics.jsonl":
         write('{"a": 1}\n', f"spark/{name}")
@@ -101,6 +110,13 @@ def test_stray_quotes_never_swallow_rows(fit, write, last, place):
     assert len(store.train) == ROWS and '"Weird one' in vocabulary(store.encoder, "title")
 
 
+def test_stray_quotes_are_found_beside_honest_ones(fit, write):
+    lines = [f"{n % 2},title {n % 9},{n}" for n in range(300)]
+    lines[5], lines[100], lines[200] = '1,"two\nlines",5', '0,"Best deal,100', '0,nail 5",200'
+    with pytest.raises(DlrmError, match="line 103: a quote"):
+        fit(write("\n".join(["y,title,n", *lines[:150], "short", *lines[150:]])))
+
+
 def test_text_over_several_lines_stays_one_cell(fit, save):
     store = fit(save(LOG.assign(review=np.tile(["Good,\nreally", "Bad"], ROWS // 2))))
     assert sorted(vocabulary(store.encoder, "review")) == ["Bad", "Good,\nreally"]
@@ -131,6 +147,28 @@ def test_lists_may_be_joined_by_any_usual_mark(fit, save, kind, mark):
     assert scanned(store.encoder, request) == scanned(piped.encoder, request)
 
 
+@pytest.mark.parametrize(
+    "spell",
+    [
+        lambda ids: "{" + ",".join(ids) + "}",
+        lambda ids: str(tuple(ids)),
+        ":".join,
+        "_".join,
+    ],
+)
+def test_lists_may_be_written_as_other_programs_do(fit, save, spell):
+    piped = fit(save(LOG.assign(seen=joined(LISTS["triples"], "|")), "piped.csv"))
+    spelled = [spell(list(map(str, ids))) for ids in LISTS["triples"]]
+    assert fit(save(LOG.assign(seen=spelled))).fingerprint == piped.fingerprint
+
+
+def test_sparks_lists_keep_their_words_and_vectors_are_no_ids(fit, save):
+    cities = RANDOM.choice(["[New York, Paris]", "[Paris]", "[]"], ROWS)
+    store = fit(save(LOG.assign(cities=cities, vector=[str([p, -p]) for p in LOG.price])))
+    assert sorted(vocabulary(store.encoder, "cities")) == ["New York", "Paris"]
+    assert role_of(store, "vector") == "ignore"
+
+
 def test_scoring_lists_joined_by_another_mark_is_refused_until_it_is_stated(fit, save):
     piped = save(LOG.assign(seen=joined(LISTS["triples"], "|")), "piped.csv")
     encoder, path = fit(piped).encoder, save(LOG.assign(seen=joined(LISTS["triples"], " ")))
@@ -146,6 +184,7 @@ def test_scoring_lists_joined_by_another_mark_is_refused_until_it_is_stated(fit,
     [
         ["New York", "York", "San Jose", "New Delhi", "San Juan", "West New York", "Los Angeles"],
         [f"{last}, {first}" for first in ("Ann", "Bo", "Cy") for last in ("Lee", "Ng", "Roy")],
+        [f"{a}/{b}" for a in ("JFK", "LAX", "SFO") for b in ("JFK", "LAX", "SFO")],
         [f"{kind} {n}" for kind in ("show", "film") for n in range(20)],
         [f"{width}x{height}/{dpi}" for width in (3, 4) for height in (5, 6) for dpi in (7, 8)],
         [f"{major}.{minor}.{patch}" for major in (1, 2) for minor in (1, 2) for patch in (10, 11)],
@@ -156,7 +195,9 @@ def test_an_id_of_several_words_stays_one_id(fit, save, words):
     assert sorted(vocabulary(store.encoder, "about")) == sorted(words)
 
 
-@pytest.mark.parametrize("word", ["unknown", "\N{EM DASH}", "n.a.", "#DIV/0!", "on request", "."])
+@pytest.mark.parametrize(
+    "word", ["unknown", "\N{EM DASH}", "n.a.", "#DIV/0!", "on request", "<5", "."]
+)
 @pytest.mark.parametrize("every", [2, 100, 500])
 def test_a_placeholder_among_numbers_is_a_missing_value(fit, save, word, every):
     gaps = LOG.index % every == 1
@@ -168,8 +209,16 @@ def test_a_placeholder_among_numbers_is_a_missing_value(fit, save, word, every):
 
 
 def test_amounts_with_odd_cells_among_them_are_not_taken_for_ids(fit, save):
-    with pytest.raises(DlrmError, match="line 2, column 'price': 'under 5' is not a number"):
-        fit(save(LOG.assign(price=LOG.price.astype(str).mask(LOG.index % 9 == 0, "under 5"))))
+    with pytest.raises(DlrmError, match=r"line 2, column 'price': 'about .* is not a number"):
+        fit(
+            save(
+                LOG.assign(
+                    price=LOG.price.astype(str).mask(
+                        LOG.index % 9 == 0, "about " + LOG.price.astype(str)
+                    )
+                )
+            )
+        )
 
 
 @pytest.mark.parametrize(
@@ -197,6 +246,7 @@ CLOCKS = [
     "%d/%b/%Y:%X +0000",
     "%a %b %d %X %Y",
     "%Y%m%d%H%M",
+    "%Y-%m-%d %X +0000 UTC",
 ]
 
 
@@ -291,6 +341,10 @@ def test_joined_lists_are_candidates_and_a_set_of_candidates_is_refused(tagged):
     expected = scanned(encoder, [user | {"tags": "a|b"}, user | {"tags": "c"}])
     assert scanned(encoder, user | {"tags": ["a|b", "c"]}) == expected
     assert scanned(encoder, user | {"tags": ["a", "b"]}) == expected[:1]
+    tensors = user | {"tags": "a", "item_id": list(torch.tensor([1, 2]))}
+    assert scanned(encoder, tensors) == scanned(encoder, tensors | {"item_id": [1, 2]})
+    with pytest.raises(DlrmError, match="one index in different orders"):
+        scanned(encoder, user | {"tags": "a", "item_id": LOG.item_id, "price": LOG.price[::-1]})
     with pytest.raises(DlrmError, match="'item_id' is a set"):
         scanned(encoder, user | {"tags": "a", "item_id": {1, 2}})
 

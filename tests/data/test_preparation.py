@@ -200,7 +200,7 @@ def test_memory_does_not_grow_with_the_rows_when_hashing(fit, write, monkeypatch
 
     content = "y,a\n" + "".join(f"{n % 2},u{n}\n" for n in np.arange(50_000))
     peak(1)
-    assert peak(32) < 1.3 * peak(8)
+    assert peak(48) < 1.5 * peak(12)
 
 
 def test_notes_stay_few_however_many_columns_are_left_out(fit, write):

@@ -17,7 +17,7 @@ import pyarrow.dataset
 import pyarrow.feather
 import pyarrow.parquet as pq
 import pytest
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 from dlrm.config import load_config
@@ -124,7 +124,7 @@ def in_memory(table):
     yield from (frame, frame.set_index("user_id"), frame.to_dict(), frame.to_dict("records"))
 
 
-@settings(max_examples=6)
+@settings(max_examples=6, phases=[Phase.generate])
 @given(tables())
 @pytest.mark.filterwarnings("ignore:.*feather")
 def test_every_form_trains_and_scores_alike(tmp_path_factory, table):

@@ -65,6 +65,25 @@ def test_rows_that_two_exports_share_never_validate_and_train(fit, save, holdout
     assert len(numbers(store.valid)) >= 200 and not numbers(store.valid) & numbers(store.train)
 
 
+@pytest.mark.parametrize("times", [2, LOG.y * 3 + 1])
+def test_copies_of_a_row_stay_on_one_side(fit, save, times):
+    log = LOG.loc[LOG.index.repeat(times)].sample(frac=1, random_state=0)
+    store = fit(save(log), valid=[], **NUMBERED)
+    assert len(store.valid) > 900 and not numbers(store.valid) & numbers(store.train)
+
+
+def test_a_row_is_known_again_with_a_late_click_and_another_export_time(fit, save):
+    first = fit(
+        save(LOG[:4000].assign(export="2024-01-01", y=LOG.y * (LOG.n % 3 > 0))),
+        valid=[],
+        **NUMBERED,
+    )
+    second = fit(
+        save(LOG[2000:].assign(export="2024-01-02"), "2.csv"), valid=[], base=first.final_encoder
+    )
+    assert min(numbers(second.valid)) >= 4000
+
+
 @pytest.mark.parametrize("columns", [["item_id", "y"], ["user_id", "item_id", "y"]])
 def test_rows_that_only_look_alike_all_count(fit, save, columns):
     first, second = (save(click_frame(seed=seed)[columns], f"{seed}.csv") for seed in (1, 2))

@@ -8,11 +8,13 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import dlrm
 from dlrm.checkpoint import RunFolder, migrations
 from dlrm.config import model as model_config
+from dlrm.data import Store
 from tests.runs import assert_same_state
 
 HERE = Path(__file__).parent
@@ -79,3 +81,12 @@ def test_an_old_store_with_zeroed_bytes_is_refused(kept):
     path.write_bytes(bytes(40) + path.read_bytes()[40:])
     with pytest.raises(dlrm.DlrmError, match="damaged"):
         dlrm.train(kept / "run/config.yaml", train=kept / "store", max_steps=5)
+
+
+def test_a_new_day_never_validates_on_rows_that_an_old_run_learned(kept):
+    shutil.copytree(kept / "store", kept / "run/store")
+    log = pd.read_csv(kept / "log.csv")
+    today = pd.concat([log, log[:8].assign(price=log.price + 1000)]).sample(frac=1, random_state=0)
+    run = dlrm.train(train=today, init_from=kept / "run", out=kept / "new", max_steps=1)
+    valid = next(Store.open(run.path / "store").valid.batches(99))
+    assert len(valid) == 6 and (valid.dense[:, 0] > 4).all()

@@ -9,7 +9,7 @@ import math
 import zlib
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 import pyarrow as pa
@@ -20,6 +20,7 @@ from dlrm.data.encode.history import History, Sketch
 from dlrm.data.encode.numeric import Scale, Scales
 from dlrm.data.encode.parser import MENDED, SECONDS_A_DAY, Columns, Parser, single_tables
 from dlrm.data.encode.rows import Rows, join_columns
+from dlrm.data.encode.statistics import PRIOR_ROWS, Counts, Group, Statistics
 from dlrm.data.encode.vocabulary import RESERVED_ROWS, IdTable, Vocabularies
 from dlrm.data.manifest import opening, read_manifest, signature, write_manifest
 from dlrm.data.read.names import brief
@@ -38,8 +39,9 @@ _CYCLES = {"hour": (3600, 24, 0), "weekday": (SECONDS_A_DAY, 7, 3)}
 
 
 class Encoder:
-    """Dense values are the numeric columns, then the timestamps. Tables are the categorical
-    columns, timestamps' days, numeric buckets, timestamps' buckets, hours, weekdays, then lists.
+    """Dense values are the numeric columns, the timestamps, then the statistics. Tables are the
+    categorical columns, timestamps' days, numeric buckets, timestamps' buckets, hours, weekdays,
+    then lists.
     """
 
     def __init__(
@@ -48,11 +50,13 @@ class Encoder:
         scales: Sequence[Scale],
         vocabularies: Vocabularies,
         history: History | None,
+        statistics: Statistics | None = None,
     ) -> None:
         self.settings, self.vocabularies, self.history = settings, vocabularies, history
-        self.scales = list(scales)
-        self._numbers = Scales(scales[: len(settings.numeric)])
-        self._times = Scales(scales[len(settings.numeric) :])
+        self.scales, self.statistics = list(scales), statistics
+        numeric, columns = len(settings.numeric), len(settings.numeric + settings.timestamps)
+        self._numbers, self._times = Scales(scales[:numeric]), Scales(scales[numeric:columns])
+        self._counted = Scales(scales[columns:])
         self._cycles = [kind for kind in _CYCLES if kind in settings.timestamp_tables]
         self._singles = len(single_tables(settings))
         derived = [
@@ -91,6 +95,8 @@ class Encoder:
         rows = {table.name: f" ({table.rows:,} rows)" for table in self.vocabularies.tables}
         weight = [self.settings.weight] if self.settings.weight else []
         roles = {"label": [self.label], "weight": weight, **self.roles()}
+        if self.statistics:
+            roles["statistics"] = ["*".join(group) for group in self.statistics.groups]
         return "\n".join(
             f"{role:<12} {brief([name + rows.get(name, '') for name in names], 40)}"
             for role, names in roles.items()
@@ -112,6 +118,8 @@ class Encoder:
         lists = enumerate(columns.by_table()[self._singles :] if self.settings.lists else [])
         items = [self.vocabularies.rows(keys[None], self._singles + n)[0] for n, (_, keys) in lists]
         ids = self.vocabularies.rows(columns.ids)
+        if self.statistics:
+            columns = columns._replace(statistics=self.statistics.values(columns.ids))
         return columns._replace(ids=ids, items=np.concatenate([ids.ravel()[:0], *items]))
 
     def assemble(self, columns: Columns) -> Rows:
@@ -122,6 +130,8 @@ class Encoder:
             dense.append(self._times.dense(seconds))
             ids.append(self._times.buckets(seconds))
             ids += [_cycle_rows(seconds, *_CYCLES[kind]) for kind in self._cycles]
+        if self.statistics:
+            dense.append(self._counted.dense(columns.statistics))
         rows = join_columns(dense, ids, columns.lengths, columns.items)
         labelled = len(columns.labels) == len(rows.dense)
         weighted = self.settings.weight and len(columns.weights) == len(rows.dense)
@@ -181,6 +191,8 @@ class Encoder:
             unhashed, latest, earlier = self.history
             arrays |= {"latest_rows": latest.hashes, "earlier_rows": earlier.hashes}
             history = {"unhashed": unhashed, "latest": latest.limit, "earlier": earlier.limit}
+        if self.statistics:
+            arrays |= {f"counted_{name}": a for name, a in self.statistics.counts._asdict().items()}
         for name, array in arrays.items():
             np.save(folder / f"{name}.npy", array)
         content = {
@@ -188,6 +200,7 @@ class Encoder:
             "dense": [scale._asdict() for scale in self.scales],
             "id_tables": [table._asdict() for table in self.vocabularies.tables],
             "history": history,
+            "click_rate": self.statistics and self.statistics.rate,
         }
         write_manifest(folder / _MANIFEST, content)
 
@@ -197,8 +210,7 @@ class Encoder:
             content = read_manifest(folder / _MANIFEST)
             settings = DataConfig.model_validate(content["settings"])
             scales = [Scale(**scale) for scale in content["dense"]]
-            # Copy-on-write only so that Numba sees one array type. Nothing writes to them.
-            arrays = {file.stem: np.asarray(np.load(file, "c")) for file in folder.glob("*.npy")}
+            arrays = {file.stem: _load(file) for file in folder.glob("*.npy")}
             if history := content.get("history"):
                 sketches = (
                     Sketch(arrays.pop(f"{n}_rows"), history[n]) for n in ("latest", "earlier")
@@ -210,8 +222,13 @@ class Encoder:
                 small = [name for name in settings.timestamps if name in small]
                 unix = {} if settings.time_format else {"time_format": ANY_UNIX_TIME}
                 settings = settings.with_overrides(dict.fromkeys(small, unix))
+                settings = settings.model_copy(update={"statistics": []})
+            statistics = None
+            if groups := cast("list[Group]", settings.statistics):
+                counts = Counts(*(arrays.pop(f"counted_{name}") for name in Counts._fields))
+                statistics = Statistics(groups, settings.categorical, content["click_rate"], counts)
             tables = [IdTable(**table) for table in content["id_tables"]]
-            return cls(settings, scales, Vocabularies(tables, arrays), history)
+            return cls(settings, scales, Vocabularies(tables, arrays), history, statistics)
 
     def export(self, folder: Path) -> None:
         """Writes JSON and Parquet from which encoding can be redone without this package."""
@@ -230,7 +247,7 @@ class Encoder:
         marks = {
             name: self.settings.for_column(name).list_separator for name in self.settings.lists
         }
-        content = {
+        content: dict[str, Any] = {
             "list_separator": self.settings.list_separator,
             "list_separators": marks,
             "timestamps": self.settings.timestamps,
@@ -238,7 +255,20 @@ class Encoder:
             "dense": [scale._asdict() for scale in self.scales],
             "tables": tables,
         }
+        if self.statistics:
+            pq.write_table(self.statistics.counts.to_table(), folder / "statistics.parquet")
+            content["statistics"] = {
+                "groups": self.statistics.groups,
+                "click_rate": self.statistics.rate,
+                "prior_rows": PRIOR_ROWS,
+                "counts": "statistics.parquet",
+            }
         write_manifest(folder / _MANIFEST, content)
+
+
+def _load(file: Path) -> np.ndarray:
+    """Mapped if it is large. Copy-on-write only so that Numba sees one array type."""
+    return np.asarray(np.load(file, "c" if file.stat().st_size > 1 << 20 else None))
 
 
 def _cycle_rows(seconds: np.ndarray, step: int, steps: int, first: int) -> np.ndarray:

@@ -1,5 +1,6 @@
 """Tells rows that a model has learned from new ones, by a sample of their hashes."""
 
+import itertools
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -12,21 +13,26 @@ _ODD = np.uint64(0x9E3779B97F4A7C15)
 _HASH_BITS = 62
 
 
-def row_hashes(columns: Columns, tables: Sequence[bool]) -> np.ndarray:
-    """An int64 for each row's label and values, and its keys in the marked id tables."""
+def row_hashes(columns: Columns, is_used: Sequence[bool]) -> np.ndarray:
+    """An int64 for each row's values in the marked numeric columns, timestamps and id tables.
+
+    The label is no part of it, since a later export may have seen a later click.
+    """
     values = [
-        columns.labels.view(np.uint32),
         *columns.numbers.view(np.uint32),
         *np.nan_to_num(columns.seconds * 1000).round().astype(np.int64).view(np.uint64),
     ]
-    for (lengths, keys), is_used in zip(columns.by_table(), tables, strict=True):
-        if is_used and lengths is not None:
+    for lengths, keys in columns.by_table():
+        if lengths is not None:
             sums = np.concatenate([np.zeros(1, np.uint64), np.cumsum(keys)])
-            values.append(np.diff(sums[np.append(0, lengths.cumsum())]))
-        elif is_used:
-            values.append(keys)
-    hashes = np.zeros(len(columns.labels), np.uint64)
-    for value in values:
+            keys = np.diff(sums[np.append(0, lengths.cumsum())])
+        values.append(keys)
+    return combine_hashes(itertools.compress(values, is_used), len(columns.labels))
+
+
+def combine_hashes(columns: Iterable[np.ndarray], rows: int) -> np.ndarray:
+    hashes = np.ones(rows, np.uint64)
+    for value in columns:
         hashes += value
         hashes *= _ODD
     hashes ^= hashes >> np.uint64(29)
@@ -34,20 +40,18 @@ def row_hashes(columns: Columns, tables: Sequence[bool]) -> np.ndarray:
 
 
 class Sketch(NamedTuple):
-    """The hashes below `limit` of some rows, in their order. Up to `SKETCH_ROWS`, that is all."""
+    """The hashes below `limit` of some rows. Up to `SKETCH_ROWS`, that is all."""
 
     hashes: np.ndarray = np.empty(0, np.int64)
     limit: int = 1 << _HASH_BITS
 
     @classmethod
-    def of(
-        cls, blocks: Iterable[np.ndarray], limit: int = 1 << _HASH_BITS, most: int = 0
-    ) -> "Sketch":
+    def of(cls, blocks: Iterable[np.ndarray], limit: int = 1 << _HASH_BITS) -> "Sketch":
         kept, count = [np.empty(0, np.int64)], 0
         for hashes in blocks:
             kept.append(hashes[hashes < limit])
             count += len(kept[-1])
-            while count > (most or SKETCH_ROWS):
+            while count > SKETCH_ROWS:
                 limit //= 2
                 kept = [own[own < limit] for own in kept]
                 count = sum(map(len, kept))
@@ -70,14 +74,6 @@ class Sketch(NamedTuple):
         return any(
             _are_in(theirs, rows).sum() > 3 * (seen + 3 * seen**0.5 + 4) * scale + 8
             for rows, seen, scale in ((singles, doubles, ratio), (ours, pairs, 1 / ratio))
-        )
-
-    def repeats_itself(self) -> bool:
-        """Whether a stretch of the rows comes again, as where two exports cover the same hours."""
-        hashes = Sketch.of([self.hashes], self.limit, SKETCH_ROWS // 16).hashes
-        cuts = {len(hashes) * n // 16 for n in range(16)} | {len(hashes) >> n for n in range(12)}
-        return len(np.unique(hashes)) < len(hashes) and any(
-            Sketch(hashes[:cut]).overlaps(Sketch(hashes[cut:])) for cut in cuts
         )
 
 
@@ -107,7 +103,7 @@ class History(NamedTuple):
     """The rows that a model has learned, through all the runs that led to it."""
 
     unhashed: Sequence[str]
-    """The id columns that the hashes leave out, since training may drop them."""
+    """The columns that the hashes leave out: training may drop them, or they tell files apart."""
     latest: Sketch = Sketch()
     """The last run's rows. They are kept apart, as the next run is likeliest to repeat them."""
     earlier: Sketch = Sketch()
@@ -122,3 +118,17 @@ class History(NamedTuple):
 
 def _are_in(hashes: np.ndarray, ascending: np.ndarray) -> np.ndarray:
     return np.searchsorted(ascending, hashes) < np.searchsorted(ascending, hashes, "right")
+
+
+def has_copies(hashes: np.ndarray, labels: np.ndarray) -> bool:
+    """Whether rows were logged or exported twice. Rows that only look alike differ in label."""
+    _, places, counts = np.unique(hashes, return_inverse=True, return_counts=True)
+    for side in {1, int(labels.mean() < 0.5)}:
+        own = np.bincount(places, labels == side)
+        twins = own[counts > 1].sum()
+        mixed, others = own[own < counts].sum(), 1 - own.sum() / len(labels)
+        if twins >= max(10, own.sum() / 50) and mixed < others * twins / 10:
+            # Or the label follows from a few values. Those recur often, and unevenly.
+            is_even = len(counts) > 200 and np.bincount(counts).max() > 0.9 * len(counts)
+            return bool(is_even or 3 * len(counts) > len(hashes))
+    return False

@@ -45,6 +45,8 @@ class Columns(NamedTuple):
     weights: np.ndarray
     users: np.ndarray
     """[rows] each: float32, float32 and int64 keys, or empty where they are not read."""
+    statistics: np.ndarray
+    """float32 [2 * groups, rows], once the ids have been looked up."""
 
     def by_table(self) -> list[tuple[np.ndarray | None, np.ndarray]]:
         """Each id table's bag lengths, where it has them, and its ids."""
@@ -215,7 +217,7 @@ class Parser:
         ids = keys.reshape(len(names), rows)
         users = each([self.user] if self.user else [], lambda _: lambda a: _hash(as_ids(a))[0])
         about_rows = labels, weights, next(users, keys[:0]).view(np.int64)
-        columns = Columns(numbers, seconds, ids, lengths, items, *about_rows)
+        columns = Columns(numbers, seconds, ids, lengths, items, *about_rows, numbers[:0])
         return columns, [text, *(bag[2] for bag in bags)]
 
     def _labels(self, column: pa.Array) -> np.ndarray:

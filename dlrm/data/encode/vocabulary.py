@@ -50,7 +50,7 @@ class Dictionary:
         with self._lock:
             if self._count + len(keys) > len(self._keys):
                 room = 2 * (self._count + len(keys))
-                self._slots, self._keys = _index(self._keys[: self._count], room)
+                self._slots, self._keys = build_index(self._keys[: self._count], room)
             positions, firsts = ids.insert(keys, self._slots, self._keys, self._count)
             if len(firsts):
                 self._count += len(firsts)
@@ -92,7 +92,7 @@ class Vocabularies:
         """`known` has the ids and ages of each table that is not hashed, in the order of rows."""
         sizes = (len(ages) + RESERVED_ROWS for _, ages in known)
         tables = [table if table.hashed else table._replace(rows=next(sizes)) for table in tables]
-        slots = [np.empty(0, np.int32), *(_index(e.keys, len(e.keys))[0] for e, _ in known)]
+        slots = [np.empty(0, np.int32), *(build_index(e.keys, len(e.keys))[0] for e, _ in known)]
         entries, ages = zip((Entries.none(), np.empty(0, np.int32)), *known, strict=True)
         text, offsets = buffers(pa.concat_arrays([plain(each.text) for each in entries]))
         arrays = {
@@ -124,13 +124,23 @@ def _slot_count(room: int) -> int:
     return 1 << max(2 * room - 1, 0).bit_length()
 
 
-def _index(keys: np.ndarray, room: int) -> tuple[np.ndarray, np.ndarray]:
+def build_index(keys: np.ndarray, room: int) -> tuple[np.ndarray, np.ndarray]:
+    """The slots and keys of a dictionary of these distinct keys, which has `room` in all."""
     from dlrm.kernels import ids
 
     slots = np.zeros(_slot_count(room), np.int32)
     known = np.empty(len(slots) // 2, np.uint64)
     ids.insert(keys, slots, known, 0)
     return slots, known
+
+
+def number_keys(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each key's place among the distinct keys, and those: `np.unique` without the sort."""
+    from dlrm.kernels import ids
+
+    slots, known = build_index(keys[:0], len(keys))
+    places, firsts = ids.insert(keys, slots, known, 0)
+    return places.astype(np.int64), keys[firsts]
 
 
 def _strings(data: np.ndarray, offsets: np.ndarray) -> pa.Array:

@@ -23,8 +23,8 @@ _DELIMITERS = "\t;,|"
 _LINES_SEEN, _BYTES_SEEN = 64, 1 << 17
 _LABEL = r"[-+]?[\d.]+"
 _SPARSE_FORMATS = {
-    "libffm": rf"{_LABEL}(\s\d+:\d+:[-+\d.e]+)+",
-    "libsvm": rf"{_LABEL}(\s(qid|\d+):[-+\d.e]+)+( *#.*)?",
+    "libffm": rf"{_LABEL}(\s+\d+:\d+:[-+\d.e]+)+",
+    "libsvm": rf"{_LABEL}(\s+(qid|\d+):[-+\d.e]+)+( *#.*)?",
     "Vowpal Wabbit": rf"({_LABEL} [^|,;\t]*)?\|\S* +[^\s|].*",
 }
 
@@ -137,7 +137,8 @@ def find_dialect(name: str, head: bytes, settings: DataConfig, expected: Sequenc
         return dialect
     first_lines = [line.decode().strip() for line in lines[:_LINES_SEEN] if line.strip()]
     for form, pattern in _SPARSE_FORMATS.items():
-        if not settings.delimiter and all(re.fullmatch(pattern, line) for line in first_lines):
+        fitting_lines = sum(bool(re.fullmatch(pattern, line)) for line in first_lines)
+        if not settings.delimiter and 2 * fitting_lines > len(first_lines):
             raise DlrmError(
                 f"{name} is in {form} format, which names no columns. Give the table that it was "
                 "made from, with a column for each field, as CSV or Parquet"

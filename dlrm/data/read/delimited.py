@@ -96,12 +96,13 @@ class DelimitedReader:
         places = np.cumsum([0, *map(len, rows)])
         mark, marks = self.dialect.delimiter.encode(), len(self.dialect.columns) - 1
         spanning = [n for n, lines in enumerate(rows) if len(lines) > 1]
-        if self.settings.quoted is None and all(
-            line.count(mark) >= marks for n in spanning for line in rows[n] if line
-        ):
+        odd = [n for n in spanning if np.mean([s.count(mark) == marks for s in rows[n] if s]) > 0.7]
+        # Two or three lines may look like rows by chance, in a file that has many such fields.
+        odd = [n for n in odd if len(rows[n]) > 3 or len(odd) == len(spanning)]
+        if odd and self.settings.quoted is None:
             raise DlrmError(
-                f"{block.where(places[spanning[0]])}: a quote opens a field that takes in the "
-                f"next {len(rows[spanning[0]]) - 1:,} line(s), though each looks like a row. "
+                f"{block.where(places[odd[0]])}: a quote opens a field that takes in the next "
+                f"{len(rows[odd[0]]) - 1:,} line(s), though they look like rows. "
                 f"{text.QUOTE_ADVICE}, and otherwise data.quoted=true"
             )
         return places[:-1]

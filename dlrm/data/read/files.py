@@ -5,7 +5,9 @@ import glob
 import lzma
 import os
 import re
+import shutil
 import tarfile
+import tempfile
 import zipfile
 import zlib
 from collections.abc import Hashable, Iterator, Sequence
@@ -15,16 +17,16 @@ from pathlib import Path
 from typing import IO
 from urllib.parse import unquote
 
-import fsspec
 import pyarrow as pa
 from fsspec.implementations.arrow import ArrowFSWrapper
-from fsspec.utils import compressions
+from fsspec.implementations.tar import TarFileSystem
+from fsspec.implementations.zip import ZipFileSystem
 from pyarrow import fs
 
 from dlrm.errors import DlrmError
 from dlrm.paths import is_url
 
-CODECS = {"gz": "gzip", "gzip": "gzip", "bz2": "bz2", "zst": "zstd", "lz4": "lz4"}
+CODECS = {"gz": "gzip", "gzip": "gzip", "tgz": "gzip", "bz2": "bz2", "zst": "zstd", "lz4": "lz4"}
 _ARCHIVE = re.compile(r"(?i)\.(zip|tgz|tar(\.(gz|bz2|xz))?)$")
 _OURS = (
     ("run.json", ".run.lock"),
@@ -32,6 +34,7 @@ _OURS = (
     ("store.json", "store.lock"),
     ("store.json", "encoder"),
 )
+_HOLDS_NO_ROWS = re.compile(r"(?i)[._]|(readme|licen[cs]e)(\.(md|txt|rst))?$")
 _LOCAL = fs.LocalFileSystem()
 _UNREADABLE = (OSError, EOFError, lzma.LZMAError, tarfile.TarError, zipfile.BadZipFile, zlib.error)
 
@@ -140,7 +143,7 @@ def _files_at(system: fs.FileSystem, info: fs.FileInfo, scheme: str) -> Iterator
         children = system.get_file_info(fs.FileSelector(info.path))
         if not _is_run_or_store(children):
             for child in children:
-                if not child.base_name.startswith((".", "_")):
+                if not _HOLDS_NO_ROWS.match(child.base_name):
                     yield from _files_at(system, child, scheme)
         return
     name = scheme + info.path
@@ -155,19 +158,21 @@ def _files_at(system: fs.FileSystem, info: fs.FileInfo, scheme: str) -> Iterator
         yield file
         return
     for path, member in _archive(file).handler.fs.find("", detail=True).items():
-        if not re.search(r"(^|/)(_|\.[^/])", path):
+        if not any(map(_HOLDS_NO_ROWS.match, path.removeprefix("./").split("/"))):
             identity = file.identity, path
             yield File(f"{name}/{path}", path, file, member["size"], identity, file.changed)
 
 
 @functools.lru_cache(4)
 def _archive(file: File) -> fs.PyFileSystem:
-    raw = file.filesystem.open_input_file(file.path)
-    suffix = file.path.lower().rpartition(".")[2].replace("tgz", "gz")
-    if suffix == "zip":
-        archive = fsspec.filesystem("zip", fo=raw)
-    else:
-        archive = fsspec.filesystem("tar", fo=raw, compression=compressions.get(suffix))
+    if file.path.lower().endswith(".zip"):
+        archive = ZipFileSystem(file.filesystem.open_input_file(file.path))
+    else:  # Members are read in any order, which a compressed stream would have to start over for.
+        unpacked = tempfile.TemporaryFile()  # noqa: SIM115
+        with file.open(decompress=True) as stream:
+            shutil.copyfileobj(stream, unpacked)
+        unpacked.seek(0)
+        archive = TarFileSystem(pa.PythonFile(unpacked, "r"), skip_instance_cache=True)
     return fs.PyFileSystem(fs.FSSpecHandler(archive))
 
 

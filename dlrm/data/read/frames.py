@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dlrm.config import DataConfig
-from dlrm.data.read.names import fold
+from dlrm.data.read.names import fold, replaced_columns
 from dlrm.errors import DlrmError
 
 _BAGS = (list, tuple, np.ndarray, Set)
@@ -69,21 +69,14 @@ def _from_rows(rows: Sequence[Mapping[Any, Any]], settings: DataConfig) -> pa.Ta
     table = pa.table(columns, names=list(map(str, names)))
     if len(layouts) < 2:
         return table
-    _refuse_misspelled([{fold(str(key)): key for key in keys} for keys in layouts], settings)
+    # A key that a row lacks is a missing value, unless some other key stands in its place.
+    headers, used = [tuple(map(str, keys)) for keys in layouts], settings.feature_columns()
+    for _, absent, instead in replaced_columns(headers, used, used):
+        raise DlrmError(
+            f"a row has no {absent!r}, but has {instead!r} instead. Rename the key, or give "
+            f"{absent!r} as None"
+        )
     return merge_spellings(table)
-
-
-def _refuse_misspelled(layouts: list[dict[str, Any]], settings: DataConfig) -> None:
-    """A key that a row lacks is a missing value, unless some other key stands in its place."""
-    inputs = {fold(name): name for name in settings.feature_columns()}
-    for folded, name in inputs.items():
-        usual = {*inputs, *(key for keys in layouts if folded in keys for key in keys)}
-        odd = (keys[key] for keys in layouts if folded not in keys for key in keys.keys() - usual)
-        if any(folded in keys for keys in layouts) and (key := next(odd, None)) is not None:
-            raise DlrmError(
-                f"a row has no {name!r}, but has {key!r} instead. Rename the key, or give "
-                f"{name!r} as None"
-            )
 
 
 def _from_columns(columns: Mapping[Any, Any], settings: DataConfig) -> pa.Table:
@@ -93,6 +86,9 @@ def _from_columns(columns: Mapping[Any, Any], settings: DataConfig) -> pa.Table:
         return _from_rows([columns], settings)
     # pandas' `to_dict()` keys each column by the frame's index.
     index = {key: None for v in varying.values() if isinstance(v, Mapping) for key in v}
+    series = [values.index for values in varying.values() if hasattr(values, "iloc")]
+    if any(not i.equals(series[0]) and set(i) == set(series[0]) for i in series):
+        raise DlrmError("the Series have one index in different orders: pass a DataFrame of them")
     arrays, lengths = {}, {}
     for name, values in columns.items():
         if isinstance(values, Mapping):
@@ -115,7 +111,11 @@ def _from_columns(columns: Mapping[Any, Any], settings: DataConfig) -> pa.Table:
 
 
 def _is_scalar(value: Any) -> bool:
-    return isinstance(value, str | bytes) or not isinstance(value, Iterable)
+    return (
+        isinstance(value, str | bytes)
+        or not isinstance(value, Iterable)
+        or getattr(value, "ndim", 1) == 0
+    )
 
 
 def _is_bag(name: str, values: Any, settings: DataConfig) -> bool:
@@ -144,8 +144,8 @@ def _column(name: str, values: Any, settings: DataConfig) -> pa.Array | pa.Chunk
             return _typed(values, None)
         values = list(values)
     kinds = set(map(type, values)) - {NoneType}
-    if len(kinds) > 1:
-        values = [None if _is_missing(value) else value for value in values]
+    if len(kinds) > 1 or not kinds <= _ARROW_TYPES.keys():
+        values = list(map(_plain, values))
         kinds = set(map(type, values)) - {NoneType}
     if any(issubclass(kind, _BAGS) for kind in kinds):
         marks = "|".join(map(re.escape, _separators(name, settings)))
@@ -163,8 +163,20 @@ def _typed(values: Any, kind: pa.DataType | None) -> pa.Array:
         return _spelled(values)
 
 
+def _plain(value: Any) -> Any:
+    """None for every library's missing value, and Python's own value for an array or a tensor."""
+    if hasattr(value, "__array__") and not isinstance(value, np.generic):
+        value = np.asarray(value).tolist()
+    return None if _is_missing(value) else value
+
+
 def _is_missing(value: object) -> bool:
-    return not isinstance(value, (str, *_BAGS)) and str(value) in ("None", "nan", "NaT", "<NA>")
+    return not isinstance(value, (str, Mapping, *_BAGS)) and str(value) in (
+        "None",
+        "nan",
+        "NaT",
+        "<NA>",
+    )
 
 
 def _spelled(values: Iterable[Any]) -> pa.Array:
@@ -175,4 +187,4 @@ def spell(value: object) -> str | None:
     """A Python value as a text file would hold it."""
     if isinstance(value, bytes):
         return value.decode(errors="backslashreplace")
-    return value if type(value) is str else None if _is_missing(value) else str(value)
+    return value if type(value) is str else None if (own := _plain(value)) is None else str(own)

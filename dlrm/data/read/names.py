@@ -4,7 +4,7 @@ import difflib
 import functools
 import re
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from dlrm.errors import DlrmError
 
@@ -60,3 +60,17 @@ def match_columns(
     if twice := [name for name in found if len(found[name]) > 1]:
         raise DlrmError(f"{source} has more than one column named {twice[0]!r}: rename one")
     return {name: spellings[0] for name, spellings in found.items() if spellings}
+
+
+def replaced_columns(
+    headers: Collection[tuple[str, ...]], used: Sequence[str], known: Sequence[str]
+) -> Iterator[tuple[tuple[str, ...], str, str]]:
+    """Each header that lacks a used column, with the column and an unknown one in its place."""
+    folded = {header: {fold(name): name for name in header} for header in headers}
+    for name in used if len(headers) > 1 else []:
+        having = [own for own in folded.values() if fold(name) in own]
+        if 0 < len(having) < len(folded):
+            usual = set(map(fold, known)).union(*having)
+            for header, own in folded.items():
+                odd = [] if fold(name) in own else [own[key] for key in own if key not in usual]
+                yield from ((header, name, other) for other in odd)

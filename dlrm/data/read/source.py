@@ -21,7 +21,7 @@ from dlrm.data.read.delimited import TITLES, DelimitedReader
 from dlrm.data.read.files import File, find_files
 from dlrm.data.read.frames import to_table
 from dlrm.data.read.json_lines import JsonLinesReader
-from dlrm.data.read.names import check_width, find_columns, fold, match_columns
+from dlrm.data.read.names import check_width, find_columns, fold, match_columns, replaced_columns
 from dlrm.errors import DlrmError
 
 _HEAD_BYTES = 1 << 20
@@ -92,6 +92,13 @@ class Source:
             found = match_columns(file.name, header, wanted, required=False)
             match_columns(file.name, header, in_each_file if found else wanted)
         return match_columns(self.name, self.columns, wanted)
+
+    def refuse_renamed(self, used: Sequence[str], known: Sequence[str]) -> None:
+        for file, absent, instead in replaced_columns(self._headers, used, known):
+            raise DlrmError(
+                f"{self._headers[file].name} has no column {absent!r}, but has {instead!r}. "
+                "If that is the same column, rename it. If not, name its role or --ignore it"
+            )
 
     def notes(self, used: Sequence[str]) -> list[str]:
         lacking = {

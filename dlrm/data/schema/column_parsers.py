@@ -108,15 +108,16 @@ def as_lists(cells: pa.Array, separator: str, also: str) -> tuple[np.ndarray, pa
 
 
 def _unbracket(text: pa.Array, separator: str) -> pa.Array:
-    """Lists as pandas and JSON write them, `['a', 'b']` or `[1 2]`, joined by the separator."""
-    if not pc.any(pc.starts_with(text, "[")).as_py():
+    """Lists as programs write them, `['a', 'b']`, `[1 2]` or `{a,b}`, joined by the separator."""
+    if not any(pc.any(pc.starts_with(text, bracket)).as_py() for bracket in "[{("):
         return text
-    joint = separator.replace("\\", "\\\\")
-    inner = pc.replace_substring_regex(text, r"""^\[['"]?|['"]?\]$""", "")
-    words = pc.replace_substring_regex(inner, r"""['"],?\s*['"]""", joint)
-    numbers = pc.replace_substring_regex(inner, r"[,\s]+", joint)
-    joined = pc.if_else(pc.match_substring_regex(text, r"""^\[['"]"""), words, numbers)
-    return pc.if_else(pc.match_substring_regex(text, r"(?s)^\[.*\]$"), joined, text)
+    joint, replace = separator.replace("\\", "\\\\"), pc.replace_substring_regex
+    inner = replace(text, r"""^[\[{(]['"]?|['"]?,?[\]})]$""", "")
+    words = replace(inner, r"""['"],?\s*['"]""", joint)
+    bare = inner if separator == "," else replace(inner, r"[,\s]+", joint)
+    joined = pc.if_else(pc.match_substring_regex(text, r"""^.['"]"""), words, bare)
+    is_list = pc.match_substring_regex(text, r"(?s)^(\[.*\]|\{[^|]*\}|\(([^|]*,[^|]*)?\))$")
+    return pc.if_else(is_list, joined, text)
 
 
 def as_numbers(

@@ -13,6 +13,8 @@ from dlrm.data.schema import column_parsers as cells
 from dlrm.data.schema import times
 
 _LIST_MARKS = ("^", ";", ",", "\x02", "::", "#", "~", "&", "+", "/", "\t", " ")
+_WEAK_MARKS = (":", "_", "-")
+"""These more often join the parts of one id."""
 _ID_WORDS = "id|ids|uid|uuid|guid|key|code|sku|zip|zipcode|postcode|hash|idx|ip|category|cat|type"
 _ENTITIES = (
     "user|item|movie|product|customer|ad|advertiser|publisher|site|app|shop|store|seller|brand|"
@@ -23,9 +25,12 @@ _ID_NAME = re.compile(
     rf"(.* )?({_ID_WORDS}|by)( \d+)?|id .*|({_ENTITIES})( ?id| no| number)?|(c|unnamed) \d+|index"
     r"|\w{3,}(?<![ab])(?<!val)id"  # `orderid`, but not `prepaid`, `maxbid` or `invalid`
 )
+_TIME_WORDS = (
+    r"\w*(time|timestamp|(?<!i)(?<!man)(?<!up)date|epoch)|update$|created|updated|ts|at|dt|ds|t|"
+    r"when|day|hour|(time|date)(stamp|key|utc|ms)"
+)
 _TIME_NAME = re.compile(
-    r"(.* )?(\w*(time|timestamp|(?<!i)(?<!man)date|epoch)|created|updated|ts|at|dt|ds|t|when|day|"
-    rf"hour)(?!.* ({_ID_WORDS}|{_ENTITIES}|by|no|number)$)( .*)?|(time|date)(stamp|key|utc|ms)"
+    rf"(.* )?({_TIME_WORDS})(?!.* ({_ID_WORDS}|{_ENTITIES}|by|no|number|group|token)$)( .*)?"
 )
 _AMOUNT_NAME = re.compile(
     r"\b(n|num|cnt|count|total|sum|amount|price|cost|bid|age|size|len|length|width|height|weight|"
@@ -37,7 +42,8 @@ _WHOLE = r"^-?\d+(\.0+)?$"
 _FRACTION = r"^-?\d*\.\d*[1-9]\d*$"
 _GROUPED = r"^-?\d{1,3}([, ]\d{3})*([.,]\d+)?$"
 _DOTTED = r"^\d+(\.\d+){2,}$|^\d+( \d+)+$"
-_WORD = r"^\D+$"
+_CLOCK = r"^\d+:\d\d:\d\d$"
+_ISO_TIME = r"^\d{4}-\d\d-\d\d([T ]\d\d:\d\d.*)?$"
 
 
 class Guess(NamedTuple):
@@ -70,15 +76,22 @@ class Sample:
             return self._role_of_numbers()
         if self._several(re.escape(self.settings.list_separator)):
             return Guess("lists")
-        if self._holds_dates():
+        if self._nearly_all(_ISO_TIME) or self._holds_dates():
             return Guess("timestamps")
-        if self._nearly_all(r"(?s)^\[.*\]$") or self.list_mark():
+        if self._nearly_all("(?i)^(true|false)$"):  # So that 1 and 0 mean the same.
+            return Guess("numeric")
+        if self._is_bracketed():
+            if self._several(r"\d\.\d*[1-9]") and not self._several(r"['\"]|[a-df-z]"):
+                return Guess("ignore", "is left out: it holds vectors")
             return Guess("lists")
+        if mark := self.list_mark():
+            return Guess("lists", f"is read as lists, joined by {mark!r}")
         thousands = cells.THOUSANDS_POINTS + r"|^[^.]*$"
         grouped = self._nearly_all(thousands if self.settings.decimal == "," else _GROUPED)
         if self._several(_DOTTED) and not (grouped and not _ID_NAME.fullmatch(self.name)):
             return Guess("categorical")
-        if self._nearly_all(_NUMBER):
+        is_many = len(self.distinct) >= 100 and self._count(_NUMBER) > 0.9 * len(self.values)
+        if is_many or self._nearly_all(_NUMBER):
             return self._role_of_numbers()
         # Amounts with odd cells among them would be ruined as ids, so those cells are reported.
         many = len(self._matching(_NUMBER if _AMOUNT_NAME.search(self.name) else _FRACTION))
@@ -105,14 +118,20 @@ class Sample:
 
         An id of a list turns up at any place in it. The words of `New York` each keep to theirs.
         """
-        stated = self.settings.changed("list_separator")
-        if stated or self._several(r"\||^\[") or not self._several(r"[^\w.-]"):
+        if self.settings.changed("list_separator") or self._several(r"\|"):
             return None
+        if self._is_bracketed():  # Spark writes `[New York, Paris]`, and NumPy `[1 2]`.
+            return "," if self._several(r"^.[^'\"]*[^\d,] ") and self._several(",") else None
         words = self.distinct[:5000].to_pylist()
         joined = "".join(words)
-        for mark in (mark for mark in _LIST_MARKS if mark in joined):
+        # As single ids, they would be too rare to learn.
+        are_rare = 5 * len(self.distinct) > len(self.values) and not self._nearly_all(_CLOCK)
+        for mark in (mark for mark in _LIST_MARKS + _WEAK_MARKS * are_rare if mark in joined):
             lists = [list(filter(None, map(str.strip, word.split(mark)))) for word in words]
-            if sum(len(items) > 1 for items in lists) >= 6 and self._are_lists(lists):
+            lengths = Counter(map(len, lists))
+            if len(lists) - lengths[1] < 6 or (lengths.keys() == {2} and not are_rare):
+                continue
+            if (mark not in _WEAK_MARKS or max(lengths) > 2) and self._are_lists(lists, mark):
                 return mark
         return None
 
@@ -128,7 +147,11 @@ class Sample:
         millions = pc.max(pc.count_substring(grouped, ".")).as_py() > 1
         return grouped[0].as_py() if millions or set(small.to_pylist()) - {"0"} else None
 
-    def _are_lists(self, lists: list[list[str]]) -> bool:
+    def _is_bracketed(self) -> bool:
+        others = self._nearly_all(r"(?s)^(\(.*\)|\{[^:]*\}|set\(\))$") and self._several(",")
+        return others or self._nearly_all(r"(?s)^\[.*\]$")
+
+    def _are_lists(self, lists: list[list[str]], mark: str) -> bool:
         counts, places = Counter(item for items in lists for item in items), defaultdict(set)
         for items in lists:
             for place, item in enumerate(items):
@@ -142,17 +165,20 @@ class Sample:
         if any(re.match(_FRACTION, item) for item in list(counts)[:20]):
             return False
         moving = sum(count for item, count in counts.items() if len(places[item]) > 1)
-        are_codes = all(re.fullmatch(r"\w*\d\w*", item) for item in counts)
+        are_codes = mark not in _WEAK_MARKS and all(
+            re.fullmatch(r"\w*\d\w*", item) for item in counts
+        )
         return moving > 0.8 * counts.total() or (are_codes and len(lengths) > 2)
 
     def _placeholders(self) -> list[str]:
         """The few words that recur among many numbers or dates."""
-        is_word = pc.match_substring_regex(self.distinct, _WORD)
-        if not 0 < (pc.sum(is_word).as_py() or 0) <= min(len(self.distinct) // 11, 20):
-            return []
-        words = self.distinct.filter(pc.and_(is_word, pc.greater(self._counts, 1)))
-        known = pc.match_substring_regex(words, f"{cells.PLACEHOLDER}|{_NUMBER}")
-        return sorted(words.filter(pc.invert(known)).to_pylist())
+        for usual in _NUMBER, r"\d":
+            is_word = pc.invert(pc.match_substring_regex(self.distinct, usual))
+            if (pc.sum(is_word).as_py() or 0) <= min(len(self.distinct) // 11, 20):
+                words = self.distinct.filter(pc.and_(is_word, pc.greater(self._counts, 1)))
+                known = pc.match_substring_regex(words, cells.PLACEHOLDER)
+                return sorted(words.filter(pc.invert(known)).to_pylist())
+        return []
 
     def _holds_dates(self) -> bool:
         words = self.distinct[:: len(self.distinct) // 50 + 1].to_pylist()
@@ -248,6 +274,6 @@ def respelling(words: set[str], known: set[str], are_lists: bool) -> str | None:
         return "ids are integers in one place, and hexadecimal in another: set data.hex_ids=true"
     for mark in ("|", *_LIST_MARKS) * are_lists:
         lists = [word.split(mark) for word in words if mark in word]
-        if sum(known.issuperset(map(str.strip, ids)) for ids in lists) > max(10, len(words) / 2):
+        if sum(known.issuperset(map(str.strip, ids)) for ids in lists) > max(5, len(words) / 2):
             return f"known ids are joined by {mark!r} here: set data.list_separator to that"
     return None

@@ -41,8 +41,8 @@ class Schema:
     """With every column in a role, in the input's order and spelling."""
     guessed: frozenset[str] = frozenset()
     notes: Sequence[str] = ()
-    all_different: Sequence[str] = ()
-    """The guessed id columns in whose sample no value recurs."""
+    unhashed: Sequence[str] = ()
+    """The columns that cannot tell a row: in the sample, one value fills them, or no id recurs."""
 
 
 class SchemaMismatch(Exception):
@@ -78,6 +78,7 @@ class Inference:
         notes = [f"{n} {found.guess.note}" for n, found in self._found.items() if found.guess.note]
         notes += self._source.notes(settings.feature_columns())
         different = [name for name, found in self._found.items() if found.all_different]
+        different += _constant_columns(self._source, settings.feature_columns())
         return Schema(with_date_orders(settings, self._source), self._guessed, notes, different)
 
     def reconsider(self, name: str, block: Block) -> None:
@@ -173,10 +174,14 @@ def _with_stated_roles(settings: DataConfig, source: Source) -> DataConfig:
     stated = Counter(spelling[name] for name in stated_columns(settings))
     if twice := [name for name, count in stated.items() if count > 1]:
         raise DlrmError(f"the column {twice[0]!r} is given more than one role")
+    used = settings.features or [name for name in source.columns if name not in stated]
+    source.refuse_renamed([*used, *settings.feature_columns()], [*stated, *settings.features])
     keys = {key: [spelling[n] for n in getattr(settings, key)] for key in (*ROLES, "features")}
     if features := set(keys["features"]):
-        used = {name for role in FEATURE_ROLES for name in keys[role]}
-        if odd := sorted((used - features) | (features & stated.keys() - used - {*keys["ignore"]})):
+        given = {name for role in FEATURE_ROLES for name in keys[role]}
+        if odd := sorted(
+            (given - features) | (features & stated.keys() - given - {*keys["ignore"]})
+        ):
             raise DlrmError(f"data.features and the other roles disagree on {brief(odd)}")
         keys["ignore"] += [n for n in source.columns if n not in features and n not in stated]
     for role, names in (("numeric", CRITEO_NUMERIC), ("categorical", CRITEO_CATEGORICAL)) * criteo:
@@ -202,6 +207,16 @@ def _check_overrides(settings: DataConfig) -> None:
                 )
             if key in ("min_count", "max_ids") and settings.for_column(name).hash_rows:
                 raise DlrmError(f"data.overrides sets {key} for {name!r}, which is hashed")
+
+
+def _constant_columns(source: Source, names: list[str]) -> list[str]:
+    """Those with one value throughout the first block, such as the time of the export."""
+    for make_block in source.blocks(names) if names else []:
+        table = make_block().table
+        step = len(table) // 256 + 1
+        some = (cells.as_written(cells.plain(table[name])[::step], "|") for name in names)
+        return [name for name, text in zip(names, some, strict=True) if len(pc.unique(text)) == 1]
+    return []
 
 
 def _sample(source: Source, names: list[str]) -> tuple[dict[str, pa.Array], Counter[str]]:

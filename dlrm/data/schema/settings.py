@@ -39,8 +39,9 @@ def for_retraining(fitted: DataConfig, given: DataConfig) -> DataConfig:
 
 
 def for_resuming(fitted: DataConfig, given: DataConfig) -> DataConfig:
+    """A run of format 1 reads its files again as it did then, when no quote was in doubt."""
     refuse_contradictions(fitted, given, _SPLITTING, "the run to be resumed")
-    return _updated(fitted, given, _SPLITTING)
+    return _updated(fitted, given, _SPLITTING).model_copy(update={"quoted": True})
 
 
 def _updated(fitted: DataConfig, given: DataConfig, keys: Sequence[str]) -> DataConfig:

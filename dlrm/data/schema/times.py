@@ -23,7 +23,7 @@ _LAST_SECOND = 253_402_300_799  # of the year 9999
 _DIGIT_FORMATS = {8: "%Y%m%d", 10: "%Y%m%d%H", 12: "%Y%m%d%H%M", 14: "%Y%m%d%H%M%S"}
 _CLOCK = re.compile(
     r"(?i)(?:T|[\s,:]+(?:at )?)(\d\d?):(\d\d)(?::(\d\d(?:\.\d+)?))?\s*([ap]m)?\s*(?:z|utc|gmt)?"
-    r"\s*(?:([-+])(\d\d):?(\d\d)?)?"
+    r"\s*(?:([-+])(\d\d):?(\d\d)?(?: [a-z]{3,4}\b)?)?"
 )
 _WEEKDAY_OR_ORDINAL = re.compile(r"^(mon|tue|wed|thu|fri|sat|sun)[a-z]*|(?<=\d)(st|nd|rd|th)\b")
 _NOT_A_TIME = (
@@ -139,7 +139,7 @@ def _from_text(text: pa.Array, settings: DataConfig) -> np.ndarray:
 @functools.lru_cache(4096)
 def _read_date(date: str, time_format: str | None) -> float:
     date = _WEEKDAY_OR_ORDINAL.sub("", date.lower())
-    if not re.fullmatch(r".*[a-z]{3}.*|\d+([-/.])\d+\1\d+", date):
+    if not re.fullmatch(r".*[a-z]{3}.*|\d+([-/._])\d+\1\d+|\d{4}年\d+月\d+日", date):
         raise ValueError(date)
     forms = ["%Y %m %d", "%d %b %Y", "%b %d %Y", "%Y %b %d", "%d %b %y", "%b %d %y"]
     if order := re.match(r"(%[dm])[-/.](%[dm])", time_format or ""):

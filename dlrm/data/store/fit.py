@@ -15,12 +15,15 @@ from dlrm.data.encode.vocabulary import Entries, IdTable, Vocabularies
 from dlrm.data.rng import draw
 from dlrm.data.schema.guess import respelling
 from dlrm.data.schema.infer import ALL_DIFFERENT, FEWEST_DISTINCT, Schema
+from dlrm.data.store.counting import Counted, count_groups
+from dlrm.data.store.search import choose_groups
 from dlrm.data.store.spill import Spill
 from dlrm.data.store.split import Fates, Split
 from dlrm.data.threads import map_ahead
 from dlrm.errors import DlrmError
 
 _SAMPLE_ROWS, _SAMPLE_CELLS = 200_000, 16_000_000
+_MOST_CODES = 256
 _KEYWORDS, _FIRST_IDS = 256, 2000
 
 
@@ -29,6 +32,7 @@ class Fitted(NamedTuple):
     final_encoder: Encoder | None
     """With the held-out rows' ids, where there are such rows."""
     notes: list[str]
+    counted: Counted | None = None
 
 
 class _Table(NamedTuple):
@@ -81,17 +85,31 @@ def fit_encoders(
     if not settings.feature_columns():
         reasons = "".join(f"; {note}" for note in [*schema.notes, *notes])
         raise DlrmError(f"there is no column to learn from, beside the label{reasons}")
-    scales, history = base.scales if base else census.scales(), history.with_run(split.sketch)
+    groups = choose_groups(settings, spill, split)
+    settings = settings.model_copy(update={"statistics": groups})
+    counted = (
+        count_groups(groups, kept, spill, split, base.statistics if base else None)
+        if groups
+        else None
+    )
+    scales = base.scales if base else census.scales() + (counted.scales if counted else [])
+    history = history.with_run(split.sketch)
     stages = zip(*(each.stages for each in fitted if each.stages), strict=True)
     encoder, *final = (
-        Encoder(settings, scales, Vocabularies.build(tables, next(stages, [])), history)
-        for _ in range(1 + (census.held_out > 0))
+        Encoder(
+            settings,
+            scales,
+            Vocabularies.build(tables, next(stages, [])),
+            history,
+            counted and counted.stages[stage],
+        )
+        for stage in range(1 + (census.held_out > 0))
     )
     days = {f"{name}:day" for name in settings.timestamps}
     names = Counter([*(table.name for table in encoder.tables), *days.intersection(kept)])
     if twice := [name for name, count in names.items() if count > 1]:
         raise DlrmError(f"the column {twice[0]!r} has the name of a derived table: rename it")
-    return Fitted(encoder, final[0] if final else None, notes)
+    return Fitted(encoder, final[0] if final else None, notes, counted)
 
 
 def _check_classes(settings: DataConfig, census: "_Census") -> None:
@@ -138,6 +156,15 @@ def _choose(
     return rows
 
 
+def _are_codes(values: np.ndarray) -> bool:
+    """Whether these are few whole numbers, each common enough for a bucket of its own."""
+    some = values[: 100 * _MOST_CODES]
+    if (some > np.floor(some)).any():
+        return False
+    counts = np.unique(some[~np.isnan(some)], return_counts=True)[1]
+    return 0 < len(counts) <= _MOST_CODES and float(np.quantile(counts, 0.1)) >= 10
+
+
 class _Census:
     """One pass over the log: exact counts of ids, and a sample of the training rows' numbers."""
 
@@ -162,7 +189,7 @@ class _Census:
                     ids.tally(places, own, self.counts[n])
             return block
 
-        for columns, (numbers, train, held_out, _) in map_ahead(count, split.blocks(), threads=1):
+        for columns, (numbers, train, held_out, *_) in map_ahead(count, split.blocks(), threads=1):
             self.rows += int(train.sum())
             self.held_out += int(held_out.sum())
             self.clicks += int(np.count_nonzero(columns.labels[train]))
@@ -180,5 +207,7 @@ class _Census:
                 stated = settings.overrides.get(name)
                 transform = (stated and stated.numeric_transform) or "standard"
                 buckets *= "bucket" in settings.timestamp_tables
+            if buckets and not own.changed("numeric_buckets") and _are_codes(values):
+                buckets = _MOST_CODES
             scales.append(fit_scale(name, values, transform, buckets, is_time=is_time))
         return scales

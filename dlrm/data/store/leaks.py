@@ -1,42 +1,65 @@
 """Stops a run whose label is given away by a column that nobody chose on purpose."""
 
+import itertools
 from collections import defaultdict
+from typing import NamedTuple
 
 import numpy as np
 
-from dlrm.data.encode.parser import id_tables
 from dlrm.data.rng import draw
 from dlrm.data.schema.infer import Schema
+from dlrm.data.store.spill import Spill
 from dlrm.data.store.split import Split
+from dlrm.data.threads import map_ahead
 from dlrm.errors import DlrmError
 
 _ROWS_A_CLASS, _CELLS_A_CLASS = 10_000, 2_000_000
 _MOST_ERRORS, _LEAST_SHARE = 0.02, 0.5
+_FEW_IDS, _LEAST_SHARE_BY_IDS = 20, 0.9
+_SPANS, _STRETCHES = ((0, 1), (0, 0.5), (0.75, 1), (0.9, 1)), 100
 _LEAST_CAUGHT, _LEAST_IN_A_BIN, _MOST_BINS = 20, 4, 64
 _FLAGS = {"timestamps": "--timestamps", "lists": "--lists", "numeric": "--numeric"}
 
 
-def refuse_leaks(schema: Schema, split: Split) -> None:
+class _Trial(NamedTuple):
+    """Masks over the sampled rows."""
+
+    span: np.ndarray
+    wanted: np.ndarray
+    """The class to be found."""
+    halves: np.ndarray
+    tolerated: float
+    """How many other rows may be caught for each wanted one."""
+
+
+def refuse_leaks(schema: Schema, spill: Spill, split: Split) -> None:
     """A column leaks if its bins, chosen on half of the rows, find half of a class among the
     other rows with under 2% of errors. The class is the rarer one, or the clicks."""
-    settings = schema.settings
+    settings, total = schema.settings, split.log.rows
     suspects = [name for name in settings.feature_columns() if name in schema.guessed]
-    totals = np.array([split.log.rows - split.log.clicks, split.log.clicks])
+    totals = np.array([total - split.log.clicks, split.log.clicks])
     if not suspects or not totals.all():
         return
     rates = np.minimum(min(_ROWS_A_CLASS, _CELLS_A_CLASS / len(suspects)) / totals, 1)
-    labels, numbers, columns = _sample(schema, split, rates)
+    labels, numbers, views = _sample(schema, spill, split, rates)
     # Where later rows validate, an id that is only ever seen in one stretch gives nothing away.
-    halves = numbers >= split.log.rows // 2 if split.is_by_time else draw(numbers, "halves") < 0.5
-    leaks = []
-    for name in suspects:
-        rows, values = columns[name]
-        bins = _bins(values, labels[rows])
-        for side in {1, int(totals.argmin())}:
-            errors = _MOST_ERRORS * min(1, 2 * totals[1 - side] / totals.sum())
+    stretches = numbers * _STRETCHES // total
+    halves = stretches % 2 == 0 if split.is_by_time else draw(numbers, "halves") < 0.5
+    trials = []
+    for start, stop in _SPANS:  # A column may have been logged for only part of the time.
+        span = (start * total <= numbers) & (numbers < stop * total)
+        sizes = np.bincount(labels[span], minlength=2)
+        shares = sizes / rates / max((sizes / rates).sum(), 1)
+        for side in {1, int(shares.argmin())} if sizes.min() >= _LEAST_CAUGHT else ():
+            errors = _MOST_ERRORS * min(1, 2 * shares[1 - side])
             tolerated = errors / (1 - errors) * rates[1 - side] / rates[side]
-            if name not in leaks and _decides(rows, bins, labels == side, halves, tolerated):
-                leaks.append(name)
+            trials.append(_Trial(span, labels == side, halves, tolerated))
+
+    def leaks_in(name: str) -> bool:
+        binned = [(rows, *_bins(values, labels[rows])) for rows, values in views[name]]
+        return any(_decides(*view, trial) for view in binned for trial in trials)
+
+    leaks = list(itertools.compress(suspects, map_ahead(leaks_in, suspects)))
     if leaks:
         roles = defaultdict(list)
         for name in leaks:
@@ -52,57 +75,54 @@ def refuse_leaks(schema: Schema, split: Split) -> None:
 
 
 def _sample(
-    schema: Schema, split: Split, rates: np.ndarray
-) -> tuple[np.ndarray, np.ndarray, dict[str, tuple[np.ndarray, np.ndarray]]]:
-    """Some rows' labels and places, and each column's values with their rows among them."""
-    settings, count = schema.settings, 0
-    labels, numbers, found = [], [], defaultdict(list)
+    schema: Schema, spill: Spill, split: Split, rates: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, dict[str, list[tuple[np.ndarray, np.ndarray]]]]:
+    """Some rows' labels and places, and views of each column: values, with the row of each."""
+    blocks, numbers = [], []
     for block, fates in split.blocks():
         chosen = draw(fates.numbers, "leaks") < np.where(block.labels, rates[1], rates[0])
-        columns, rows = block.take(chosen), count + np.arange(chosen.sum())
-        count += len(rows)
-        labels.append(columns.labels)
+        blocks.append(block.take(chosen))
         numbers.append(fates.numbers[chosen])
-        dense = [*columns.numbers, *columns.seconds]
-        for name, values in zip(settings.numeric + settings.timestamps, dense, strict=True):
-            found[name].append((rows, values))
-        for name, (lengths, ids) in zip(id_tables(settings), columns.by_table(), strict=True):
-            found[name].append((rows if lengths is None else rows.repeat(lengths), ids))
-            if lengths is not None:
-                found[name].append((rows[lengths == 0], lengths[lengths == 0] - 1))
-    joined = {
-        name: (np.concatenate([p[0] for p in parts]), np.concatenate([p[1] for p in parts]))
-        for name, parts in found.items()
+    labels = np.concatenate([block.labels for block in blocks]).astype(int)
+    rows, settings = np.arange(len(labels)), schema.settings
+    dense = np.hstack([np.vstack([block.numbers, block.seconds]) for block in blocks])
+    views = {
+        n: [(rows, v)] for n, v in zip(settings.numeric + settings.timestamps, dense, strict=True)
     }
-    return np.concatenate(labels), np.concatenate(numbers), joined
+    for table, parts in enumerate(zip(*(block.by_table() for block in blocks), strict=True)):
+        name, ids = spill.tables[table], np.concatenate([ids for _, ids in parts])
+        if name in settings.lists:
+            lengths = np.concatenate([lengths for lengths, _ in parts])
+            views[name] = [(rows.repeat(lengths), ids), (rows, lengths.astype(float))]
+        elif name in settings.categorical:
+            is_present = (ids if name in spill.hashed else spill.keys(table, ids)) != 0
+            views[name] = [(rows, ids), (rows, is_present)]
+    return labels, np.concatenate(numbers), views
 
 
-def _bins(values: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    """A bin for each id or common number, for the numbers between those, and for missing ones."""
+def _bins(values: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, float]:
+    """A bin for each id or common number, for the numbers between those, and for missing ones.
+
+    Also the share of a class that they must find: among many ids, a few may honestly be sure.
+    """
     if values.dtype.kind == "f":
         present = ~np.isnan(values)
         each = (np.sort(values[present & (labels == side)]) for side in (0, 1))
         edges = np.unique(np.concatenate([v[:: max(len(v) // _MOST_BINS, 20)] for v in each]))
         places = np.searchsorted(edges, values) + np.searchsorted(edges, values, "right")
-        values = np.where(present, places, -1)
-    return np.unique(values, return_inverse=True)[1]
+        return np.where(present, places + 1, 0), _LEAST_SHARE
+    distinct, bins = np.unique(values, return_inverse=True)
+    return bins, _LEAST_SHARE if len(distinct) <= _FEW_IDS else _LEAST_SHARE_BY_IDS
 
 
-def _decides(
-    rows: np.ndarray, bins: np.ndarray, wanted: np.ndarray, halves: np.ndarray, tolerated: float
-) -> bool:
-    """`tolerated` is how many other rows may be caught for each wanted one."""
-    caught, size = np.zeros(len(wanted), bool), bins.max() + 2
-    for fitted in halves[rows], ~halves[rows]:
-        # Rare values share a bin, which catches a column that decides by being present.
-        is_rare = np.bincount(bins[fitted], minlength=size) < _LEAST_IN_A_BIN
-        pooled = np.where(is_rare[bins], size - 1, bins)
-        hits, misses = (
-            np.bincount(pooled[fitted & (wanted[rows] == side)], minlength=size)
-            for side in (True, False)
-        )
-        caught[rows[~fitted & (misses < tolerated * hits)[pooled]]] = True
-    right, wrong = (caught & wanted).sum(), (caught & ~wanted).sum()
-    return bool(
-        right >= max(_LEAST_CAUGHT, _LEAST_SHARE * wanted.sum()) and wrong <= tolerated * right
-    )
+def _decides(rows: np.ndarray, bins: np.ndarray, share: float, trial: _Trial) -> bool:
+    rows, bins = rows[trial.span[rows]], bins[trial.span[rows]]
+    size, halves = bins.max(initial=0) + 1, trial.halves[rows]
+    cells = (bins * 2 + halves) * 2 + trial.wanted[rows]
+    misses, hits = np.bincount(cells, minlength=4 * size).reshape(size, 2, 2).T
+    is_sure = (misses < trial.tolerated * hits) & (hits >= _LEAST_IN_A_BIN)
+    caught = np.zeros(len(trial.span), bool)
+    caught[rows[is_sure[1 - halves, bins]]] = True
+    right, wrong = (caught & trial.wanted).sum(), (caught & ~trial.wanted).sum()
+    least = max(_LEAST_CAUGHT, share * (trial.wanted & trial.span).sum())
+    return bool(right >= least and wrong <= trial.tolerated * right)

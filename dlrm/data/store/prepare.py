@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 
 from dlrm.config import Config, DataConfig, InputsConfig
 from dlrm.data.encode.encoder import Encoder
-from dlrm.data.encode.history import History, Overlap
+from dlrm.data.encode.history import History, Overlap, Sketch
 from dlrm.data.encode.parser import id_tables
 from dlrm.data.manifest import DamagedDataError, read_manifest, signature, write_manifest
 from dlrm.data.read.csv_dialect import CRITEO_COLUMNS
@@ -22,6 +23,7 @@ from dlrm.data.schema.infer import (
 )
 from dlrm.data.schema.settings import for_resuming, for_retraining, refuse_contradictions
 from dlrm.data.store.fit import Fitted, fit_encoders
+from dlrm.data.store.format_1 import rows_learned
 from dlrm.data.store.leaks import refuse_leaks
 from dlrm.data.store.spill import Log, Spill, version
 from dlrm.data.store.split import Split
@@ -126,7 +128,7 @@ class _Preparation:
     def __init__(self, config: Config, base: Encoder | None, resumed: Encoder | None) -> None:
         if not config.data.train:
             raise DlrmError("name the rows to train on with --train (data.train)")
-        self.config, self.notes = config, list[str]()
+        self.config, self.resumed, self.notes = config, resumed, list[str]()
         self.format_1 = resumed if resumed and not resumed.history else None
         self.base = self.format_1 or base
         self.train, self.valid = find_files(config.data.train), find_files(config.data.valid)
@@ -152,15 +154,22 @@ class _Preparation:
     def write(self, out: Path) -> None:
         """An older store in `out` stays whole until the last step."""
         schema, history, spill, train = self._parse(out / "parts")
+        if (
+            self.resumed and schema.settings.statistics == "auto"
+        ):  # Another host may round otherwise.
+            chosen = {"statistics": self.resumed.settings.statistics}
+            schema = replace(schema, settings=schema.settings.model_copy(update=chosen))
         settings, valid = schema.settings, None
         if self.valid:
             needed = [name for name in stated_columns(settings) if name not in settings.ignore]
             if not (valid := spill.add(Source.of_files(self.valid, settings, needed, False))).rows:
                 raise DlrmError(f"{', '.join(settings.valid)} has no rows to validate on")
             train.dropped.add(valid.dropped)
+        if self.base and not self.base.history and not self.format_1:
+            history = history._replace(latest=self._learned_in_format_1(spill, train))
         split = Split(settings, self.config.seed, train, valid, None if self.format_1 else history)
-        refuse_leaks(schema, split)
-        encoder, final_encoder, notes = (
+        refuse_leaks(schema, spill, split)
+        encoder, final_encoder, notes, _ = fitted = (
             Fitted(self.format_1, None, [])
             if self.format_1
             else fit_encoders(schema, spill, split, self.base, history)
@@ -172,7 +181,7 @@ class _Preparation:
             remove(out / name)
         for name, each in zip(ENCODERS, filter(None, [encoder, final_encoder]), strict=False):
             each.save(out / name)
-        content = write_rows(out, encoder, final_encoder, spill, split)
+        content = write_rows(out, fitted, spill, split)
         notes += train.dropped.notes() + split.notes(content["valid"]["arrays"]["labels"][1][0])
         # A run's saved config states the roles that were guessed, and means this same store.
         resolved = self.settings.model_copy(update=encoder.roles())
@@ -181,6 +190,13 @@ class _Preparation:
         content |= {"notes": self.notes + notes, "base": self.base and self.base.lineage()}
         seal(out, encoder, content | {"signatures": signatures})
         remove(out / "parts")
+
+    def _learned_in_format_1(self, spill: Spill, log: Log) -> Sketch:
+        folder = Path(self.config.training.init_from or "", "store")
+        if is_store(folder):
+            return rows_learned(Store.open(folder), spill, log)
+        self.notes.append(f"warning: without {folder}, rows that it learned may be validated on")
+        return Sketch()
 
     def _signature(self, settings: DataConfig) -> str:
         files = [list(map(version, each)) for each in (self.train, self.valid)]
@@ -227,7 +243,7 @@ class _Preparation:
         while True:
             schema = inference.schema() if inference else Schema(with_date_orders(settings, source))
             _check_dense(self.config.inputs, schema.settings)
-            history = (base and base.history) or History(schema.all_different)
+            history = (base and base.history) or History(schema.unhashed)
             spill = Spill(folder, schema.settings, self._hash_sizes(schema), history.unhashed, base)
             with suppress(SchemaMismatch):
                 return schema, history, spill, spill.add(source, inference)

@@ -20,7 +20,7 @@ from dlrm.data.read.block import Block
 from dlrm.data.read.files import File
 from dlrm.data.read.source import Source
 from dlrm.data.schema.column_parsers import buffers
-from dlrm.data.schema.infer import Inference, with_date_orders
+from dlrm.data.schema.infer import Inference, stated_columns, with_date_orders
 from dlrm.data.threads import map_ahead
 from dlrm.durable import checksum, remove
 from dlrm.formats import FORMAT
@@ -47,8 +47,13 @@ class Log:
         arrays = self._arrays("columns", len(Columns._fields))
         return (Columns(*block) for block in arrays)
 
+    def labelled_hashes(self, limit: int) -> list[np.ndarray]:
+        """The hashes below `limit`, and those rows' labels."""
+        blocks = ([h[h < limit], labels[h < limit]] for h, labels in self._arrays("hashes", 2))
+        return [np.concatenate(arrays) for arrays in zip(*blocks, strict=True)]
+
     def hashes(self) -> Iterator[np.ndarray]:
-        return (hashes for (hashes,) in self._arrays("hashes", 1))
+        return (hashes for hashes, _ in self._arrays("hashes", 2))
 
     def _arrays(self, name: str, count: int) -> Iterator[list[np.ndarray]]:
         for part, blocks in self.parts:
@@ -75,7 +80,8 @@ class Spill:
             assert base
             dictionary.add(*base.vocabularies.entries(table))
         self._used: set[Path] = set()
-        self._in_hashes = [table not in unhashed for table in self.tables]
+        sources = [*settings.numeric, *settings.timestamps, *id_tables(settings).values()]
+        self._in_hashes = [name not in unhashed for name in sources]
         keys = settings.model_dump(mode="json", exclude={"train", "valid"})
         self._signature = signature(FORMAT, keys, hashed, unhashed, base and base.digest().hex())
 
@@ -83,6 +89,7 @@ class Spill:
         """With the `inference` that the settings came from, surprising cells are put to it."""
         parser = Parser(with_date_orders(self.settings, source), labelled=True, with_users=True)
         spelling = source.match(parser.wanted, in_each_file=[self.settings.label or ""])
+        source.refuse_renamed(parser.wanted, stated_columns(self.settings))
         code = functools.partial(self._code, parser, spelling, inference)
         times: list[list[float] | None] = [[] for _ in self.settings.timestamps]
         log = Log(self.folder, dropped=Dropped(source.titles()), times=times)
@@ -104,6 +111,12 @@ class Spill:
                 if part is not parts[-1]:
                     self._keep(folder, sizes, log)
         return log
+
+    def keys(self, table: int, places: np.ndarray) -> np.ndarray:
+        """The keys of a table's ids. A hashed table's are lost, and read as missing."""
+        if self.tables[table] in self.hashed:
+            return np.zeros(len(places), np.uint64)
+        return self.dictionaries[table].keys[places]
 
     def _code(
         self,
@@ -181,6 +194,7 @@ def _write(
             for array in columns:
                 np.save(file, array)
             np.save(hash_file, hashes)
+            np.save(hash_file, columns.labels)
             count += 1
             log.rows += len(hashes)
             log.clicks += int(np.count_nonzero(columns.labels))

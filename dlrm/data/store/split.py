@@ -6,12 +6,13 @@ from typing import NamedTuple
 import numpy as np
 
 from dlrm.config import DataConfig
-from dlrm.data.encode.history import History, Overlap, Sketch
+from dlrm.data.encode.history import History, Overlap, Sketch, has_copies
 from dlrm.data.encode.parser import Columns
 from dlrm.data.rng import draw
 from dlrm.data.store.spill import Log
 from dlrm.errors import DlrmError
 
+FOLDS = 8
 _MOST_OF_THE_NEW = 0.75
 _TIMES_SEEN, _IN_ORDER = 100_000, 0.95
 
@@ -20,11 +21,13 @@ class Fates(NamedTuple):
     """What becomes of a block's rows."""
 
     numbers: np.ndarray
-    """Each row's place in the whole input."""
+    """Each row's place in the training files, or -1."""
     train: np.ndarray
     held_out: np.ndarray
     """Learned only once the best checkpoint has been chosen."""
     valid: np.ndarray
+    folds: np.ndarray
+    """Training rows are divided again as validation rows were from them. Others have `FOLDS`."""
 
 
 class Split:
@@ -39,11 +42,12 @@ class Split:
         learned = [history.latest, history.earlier] if history else []
         self.sketch = Sketch.of(log.hashes() if history else [])
         self._relearned = Overlap([] if valid else learned, self.sketch)
+        self.relearns = bool(self._relearned)
         self._new = sum(int(self._relearned.is_new(hashes).sum()) for hashes in log.hashes())
         most = round(_MOST_OF_THE_NEW * self._new) if self._relearned else log.rows - 1
         wanted = max(1, round(log.rows * settings.valid_fraction))
         self.held_out = 0 if valid else min(wanted, most)
-        self.how, self._reason = ("random", "") if valid else self._choose(history is None)
+        self.how, self._reason = self._choose(strictly=history is None)
         self.is_by_time = self.how in ("tail", "time")
         self._leaked = Overlap([], Sketch())
         if history and valid:
@@ -69,7 +73,8 @@ class Split:
         if self._valid and with_valid_files:
             for columns, hashes in zip(self._valid.blocks(), self._valid.hashes(), strict=True):
                 none = np.zeros(len(hashes), bool)
-                yield columns, Fates(np.arange(len(none)), none, none, self._leaked.is_new(hashes))
+                numbers, folds = (np.full(len(none), n) for n in (-1, FOLDS))
+                yield columns, Fates(numbers, none, none, self._leaked.is_new(hashes), folds)
 
     def notes(self, valid_rows: int) -> list[str]:
         if self._valid:
@@ -110,8 +115,11 @@ class Split:
                 if how == "time" or order < -_IN_ORDER:
                     self._clock = n
                     self._since = _start_of_latest(name, times, settings.valid_fraction)
+                    shares = np.arange(1, FOLDS) / FOLDS
+                    self._fold_starts = np.quantile(times[times < self._since], shares)
                     return "time", f", by {name}"
-        if how in ("auto", "random") and self.sketch.repeats_itself():
+        is_random = how in ("auto", "random") and not strictly
+        if is_random and has_copies(*self.log.labelled_hashes(self.sketch.limit)):
             return "content", ". Some rows come twice, and stay together"
         return "random" if how == "auto" else how, ""
 
@@ -133,8 +141,17 @@ class Split:
             is_new = self._relearned.is_new(hashes)
             held = is_new & self._is_held_out(new_before + is_new.cumsum() - 1, own)
             numbers = start + np.arange(len(hashes))
-            yield hashes, Fates(numbers, ~held, held, held & self._leaked.is_new(hashes))
+            folds = np.where(held, FOLDS, self._folds(numbers, own))
+            yield hashes, Fates(numbers, ~held, held, held & self._leaked.is_new(hashes), folds)
             start, new_before = start + len(hashes), new_before + int(is_new.sum())
+
+    def _folds(self, numbers: np.ndarray, keys: np.ndarray) -> np.ndarray:
+        if self.how == "tail":
+            return np.minimum(numbers * FOLDS // (self.log.rows - self.held_out), FOLDS - 1)
+        if self.how == "time":
+            return np.searchsorted(self._fold_starts, keys, "right")
+        drawn = draw(numbers if self.how == "random" else keys, self.seed, "folds")
+        return (drawn * FOLDS).astype(np.int64)
 
     def _is_held_out(self, places: np.ndarray, keys: np.ndarray) -> np.ndarray:
         """`places` count the rows that may be held out. `keys` are times, users or row hashes."""

@@ -12,6 +12,8 @@ import numpy as np
 from dlrm.data.encode.encoder import Encoder
 from dlrm.data.encode.parser import Columns
 from dlrm.data.encode.rows import Rows
+from dlrm.data.store.counting import Counted
+from dlrm.data.store.fit import Fitted
 from dlrm.data.store.spill import Spill
 from dlrm.data.store.split import Fates, Split
 from dlrm.data.store.store import rows_digest
@@ -20,15 +22,24 @@ from dlrm.data.threads import map_ahead
 _SYNC_BYTES = 32 << 20
 
 
-def write_rows(
-    out: Path, encoder: Encoder, final_encoder: Encoder | None, spill: Spill, split: Split
-) -> dict[str, Any]:
+def write_rows(out: Path, fitted: Fitted, spill: Spill, split: Split) -> dict[str, Any]:
     """Writes a folder for each of the rows' fates, and describes them for the manifest."""
-    first = _Renumbering(encoder, spill)
-    last = final_encoder and _Renumbering(final_encoder, spill)
+    encoder, final_encoder, _, counted = fitted
+    first = Renumbering(encoder, spill)
+    last = final_encoder and Renumbering(final_encoder, spill)
+
+    def statistics(counted: Counted, columns: Columns, numbers: np.ndarray) -> np.ndarray:
+        values = counted.values.take(numbers - counted.first, axis=1, mode="clip")
+        if (uncounted := numbers < counted.first).any():
+            tables = map(spill.tables.index, encoder.settings.categorical)
+            keys = np.array([spill.keys(n, columns.ids[n][uncounted]) for n in tables])
+            values[:, uncounted] = counted.stages[0].values(keys)
+        return values
 
     def encode(block: tuple[Columns, Fates]) -> list[Rows]:
         columns, fates = block
+        if counted:
+            columns = columns._replace(statistics=statistics(counted, columns, fates.numbers))
         rows = first.encode(columns)
         valid = rows._replace(users=columns.users) if encoder.settings.user else rows
         parts = [rows.take(np.flatnonzero(fates.train)), valid.take(np.flatnonzero(fates.valid))]
@@ -46,7 +57,7 @@ def write_rows(
         return {name: writer.finish() for name, writer in zip(names, writers, strict=True)}
 
 
-class _Renumbering:
+class Renumbering:
     """From places in the spill's dictionaries to an encoder's rows, for the tables that it kept."""
 
     def __init__(self, encoder: Encoder, spill: Spill) -> None:

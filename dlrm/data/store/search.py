@@ -1,0 +1,103 @@
+"""Finds the id columns, pairs and triples whose rare values say something new about the label."""
+
+import itertools
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from dlrm.config import DataConfig
+from dlrm.data.encode.statistics import PRIOR_ROWS, combined_keys
+from dlrm.data.encode.vocabulary import number_keys
+from dlrm.data.read.names import match_columns
+from dlrm.data.store.counting import BUDGET, KeyedRows, in_own_fold, read_keys, sums
+from dlrm.data.store.spill import Spill
+from dlrm.data.store.split import FOLDS, Split
+from dlrm.data.threads import map_ahead
+
+_MOST_GROUPS, _MOST_PAIRED, _MOST_EXTENDED = 64, 32, 8
+_MOST_ROWS, _MOST_CELLS = 200_000, 1 << 23
+_RARE_ROWS, _LEAST_RARE_SHARE = 200, 1 / 3
+_LEAST_SCORE = 3
+"""In standard errors."""
+
+Lines = tuple[int, ...]
+"""A group's columns, as lines of the keys."""
+
+
+def choose_groups(settings: DataConfig, spill: Spill, split: Split) -> list[list[str]]:
+    """Those that are stated, or else the best, judged on the latest training rows."""
+    columns = [name for name in settings.categorical if name not in spill.hashed]
+    if settings.statistics != "auto":
+        among = "data.statistics takes unhashed id columns, but their list"
+        return [[*match_columns(among, columns, group).values()] for group in settings.statistics]
+    if not columns or not (most := min(BUDGET // split.log.rows, _MOST_GROUPS)):
+        return []
+    candidates = len(columns) + math.comb(min(len(columns), _MOST_PAIRED), 2)
+    count = min(_MOST_ROWS, _MOST_CELLS // candidates, split.log.rows - split.held_out)
+    last = split.log.rows - split.held_out * (split.how == "tail")
+    rows = read_keys(columns, spill, split, last - count)
+    trains = rows.folds < FOLDS
+    if len(np.unique(rows.labels[trains])) < 2:
+        return []
+    search = _Search(KeyedRows(*(array[..., trains] for array in rows)), count / split.log.rows)
+    return [[columns[line] for line in group] for group in search.run()[:most]]
+
+
+class _Search:
+    """Scores each candidate against what a linear fit to the smaller ones leaves unexplained."""
+
+    def __init__(self, rows: KeyedRows, share_of_log: float) -> None:
+        self._rows, self._rare_rows = rows, max(_RARE_ROWS * share_of_log, 4)
+        self._errors = rows.labels - rows.labels.mean()
+        self._distinct: dict[Lines, int] = {}
+
+    def run(self) -> list[Lines]:
+        singles: list[Lines] = [(line,) for line in range(len(self._rows.keys))]
+        known, is_rare = self._effects(singles)
+        # Tables learn the frequent ids, so only the rare ones count.
+        chosen = self._best(singles, known * is_rare, is_rare, known * ~is_rare)
+        strongest = np.argsort(-np.abs(known @ self._errors), kind="stable")[:_MOST_PAIRED]
+        smaller = paired = [singles[line] for line in strongest]
+        known = known[strongest]
+        for size in 2, 3:
+            joined = {tuple(sorted({*a, *b})) for a, b in itertools.product(smaller, paired)}
+            if not (groups := sorted(group for group in joined if len(group) == size)):
+                break
+            effects, is_rare = self._effects(groups)
+            best = self._best(groups, effects, is_rare, known)[: _MOST_GROUPS // 2]
+            known = np.vstack([known, effects[[groups.index(group) for group in best]]])
+            chosen, smaller = chosen + best, best[:_MOST_EXTENDED]
+        return chosen
+
+    def _effects(self, groups: Sequence[Lines]) -> tuple[np.ndarray, np.ndarray]:
+        """[groups, rows] each: the mean error of like rows elsewhere, and if they are few."""
+
+        def effect(group: Lines) -> tuple[np.ndarray, np.ndarray]:
+            places, keys = number_keys(combined_keys(self._rows.keys, [group])[0])
+            self._distinct[group] = len(keys)
+            own = in_own_fold(places, self._rows.folds, self._errors)
+            count, total = (sums(places, self._errors)[places] - own).T
+            return np.divide(total, count + PRIOR_ROWS, dtype=np.float32), count < self._rare_rows
+
+        effects, is_rare = zip(*map_ahead(effect, groups), strict=True)
+        return np.array(effects), np.array(is_rare)
+
+    def _best(
+        self, groups: Sequence[Lines], effects: np.ndarray, is_rare: np.ndarray, known: np.ndarray
+    ) -> list[Lines]:
+        known = np.vstack([known, np.ones_like(known[0])])
+        both = np.vstack([effects, self._errors])
+        gram, products = (np.float64(known @ other.T) for other in (known, both))
+        both -= np.linalg.lstsq(gram, products, rcond=1e-6)[0].T.astype(np.float32) @ known
+        gains = both[:-1] * both[-1]
+        scores = gains.sum(axis=1) / (np.linalg.norm(gains, axis=1) + 1e-3)
+        # Rounded, so that hosts whose sums differ in the last bits choose alike.
+        scores = np.round(scores, 2) * (is_rare.mean(axis=1) >= _LEAST_RARE_SHARE)
+        ranked = [n for n in np.argsort(-scores, kind="stable") if scores[n] > _LEAST_SCORE]
+        return [groups[n] for n in ranked if self._adds_values(groups[n])]
+
+    def _adds_values(self, group: Lines) -> bool:
+        """A video's author adds nothing to the video."""
+        parts = itertools.combinations(group, len(group) - 1)
+        return all(1.02 * self._distinct.get(part, 0) < self._distinct[group] for part in parts)
