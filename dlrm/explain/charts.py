@@ -3,6 +3,7 @@
 import base64
 import io
 from collections.abc import Mapping, Sequence
+from datetime import date
 from typing import Any
 
 import matplotlib
@@ -63,7 +64,9 @@ def roc(curves: Curves) -> str:
 def by_day(days: Mapping[str, Metrics], metric: str) -> str:
     axes, dates = _axes("", _AXIS_NAMES[metric], height=2.0), np.array(list(days), "datetime64[D]")
     axes.plot(dates, np.array([day[metric] for day in days.values()], float), ".-", color=_ORANGE)
-    axes.set_xlim(dates[0] - 1, dates[-1] + 1)
+    axes.set_xlim(
+        max(dates[0] - 1, np.datetime64(date.min)), min(dates[-1] + 1, np.datetime64(date.max))
+    )
     axes.xaxis.set_major_locator(locator := AutoDateLocator(minticks=2, maxticks=7))
     axes.xaxis.set_major_formatter(ConciseDateFormatter(locator))
     return _image(axes)

@@ -11,6 +11,8 @@ from dlrm.data.rng import draw
 
 MAX_ROWS, MAX_BYTES = 100_000, 256 << 20
 _BLOCK_ROWS = 16_384
+_MOST_BLOCKS = 32
+"""Many small blocks would pin the heap's freed pages between them."""
 
 
 class Sample:
@@ -29,7 +31,7 @@ class Sample:
         draws = draw(np.arange(self._seen, self._seen + columns.ids.shape[1]), "explain", "sample")
         self._seen += len(draws)
         self._blocks.append(self._below_limit(columns, draws))
-        if self._excess() > 1.25:
+        if self._excess() > 1.25 or len(self._blocks) > _MOST_BLOCKS:
             self._shrink()
 
     def finish(self) -> None:

@@ -63,7 +63,7 @@ def assert_scored_as_alone(watcher, requests):
 
 @settings(max_examples=60)
 @given(st.lists(ROWS | st.lists(ROWS, max_size=2) | CANDIDATES, min_size=1, max_size=8))
-@example([[], {}])
+@example([[], {}, ROW | {"user": [], "item": [["i1"]]}])
 def test_a_request_is_answered_as_it_is_alone(watcher, requests):
     assert_scored_as_alone(watcher, requests)
 

@@ -15,7 +15,7 @@ from dlrm.data.encode.encoder import Encoder
 from dlrm.data.encode.parser import MENDED, Columns, Dropped, Parsed, Parser
 from dlrm.data.encode.rows import Rows
 from dlrm.data.encode.vocabulary import UNKNOWN_ROW
-from dlrm.data.read.block import Block
+from dlrm.data.read.block import Block, text_schema
 from dlrm.data.read.names import brief, fold
 from dlrm.data.read.source import Source
 from dlrm.data.schema import column_parsers as cells
@@ -97,6 +97,8 @@ class Scan:
     def _encode(self, make: Callable[[], Block]) -> tuple[EncodedBlock, Dropped, np.ndarray]:
         """The block, what it lost, and by table how many ids were present and unknown."""
         block = make()
+        if not len(block.places):  # There is no row to blame for a column's type.
+            block.table = text_schema(block.table.column_names).empty_table()
         parsed = self._parser.parse(block, self._spelling)
         columns = self.encoder.look_up(parsed.columns)
         lists = [rows for _, rows in columns.by_table()[len(columns.ids) :]]
