@@ -3,19 +3,20 @@
 import base64
 import io
 from collections.abc import Mapping, Sequence
-from datetime import date
 from typing import Any
 
 import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
+from matplotlib.dates import AutoDateLocator, ConciseDateFormatter, date2num
 from matplotlib.figure import Figure
 
 from dlrm.metrics import Curves, Metrics
 
 _BLUE, _ORANGE, _GREY = "#2563eb", "#ea580c", "#94a3b8"
 _CALIBRATION_BINS, _ROC_POINTS, _MOST_POINTS = 20, 300, 2000
+_DATE_RANGE = np.array(["0001-01-01", "9999-12-31"], "datetime64[D]")
+"""Matplotlib's, whose ends logs use for "always" and "never"."""
 _AXIS_NAMES = {"auc": "AUC", "log_loss": "log loss", "calibration": "predicted / observed"}
 
 
@@ -64,9 +65,8 @@ def roc(curves: Curves) -> str:
 def by_day(days: Mapping[str, Metrics], metric: str) -> str:
     axes, dates = _axes("", _AXIS_NAMES[metric], height=2.0), np.array(list(days), "datetime64[D]")
     axes.plot(dates, np.array([day[metric] for day in days.values()], float), ".-", color=_ORANGE)
-    axes.set_xlim(
-        max(dates[0] - 1, np.datetime64(date.min)), min(dates[-1] + 1, np.datetime64(date.max))
-    )
+    first, last, earliest, latest = date2num(np.append(dates[[0, -1]], _DATE_RANGE))
+    axes.set_xlim(max(first - 1, earliest), min(last + 1, latest))
     axes.xaxis.set_major_locator(locator := AutoDateLocator(minticks=2, maxticks=7))
     axes.xaxis.set_major_formatter(ConciseDateFormatter(locator))
     return _image(axes)

@@ -1,5 +1,6 @@
 import json
 import os
+import select
 import shutil
 import signal
 import subprocess
@@ -122,9 +123,12 @@ def test_metrics_count_requests_and_unknown_ids(server):
 def test_a_full_queue_refuses_at_once_and_recovers(server):
     size = limits.MAX_BODY_BYTES
     with ExitStack() as stack:
-        for _ in range(limits.MAX_QUEUED_BYTES // size):
-            begin_request(stack.enter_context(server.connect()), size, b" " * (size - 1))
-        wait_until(lambda: server.predict(ROWS[0])[0] == 429, 8)
+        count = limits.MAX_QUEUED_BYTES // size + 1
+        uploads = [stack.enter_context(server.connect()) for _ in range(count)]
+        for connection in uploads:
+            begin_request(connection, size, b" " * (size - 1))
+        answered, _, _ = select.select([connection.sock for connection in uploads], [], [], 30)
+        assert answered[0].recv(100).startswith(b"HTTP/1.1 429")
     wait_until(lambda: server.predict(ROWS[0])[0] == 200, 8)
 
 
