@@ -10,6 +10,7 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable
+from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, get_args
@@ -140,6 +141,10 @@ def _run_supervised(folder: Path, rank: int, size: int) -> dict[str, Any]:
     try:
         device = choose_device(job["device"], rank, size)
         torch.set_num_threads(max(torch.get_num_threads() // size, 1))
+        if device.type == "cpu" and sys.platform == "linux":
+            # Gloo's receiver spins on a lock that a sender holds, if it may take the sender's core.
+            with suppress(OSError):
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
         target = pkgutil.resolve_name(job["target"])
         store = dist.FileStore(str(folder / "store"), size)
         world = connect(device, rank, size, store, job["stall_seconds"])

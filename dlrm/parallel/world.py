@@ -1,5 +1,6 @@
 """This process's place among the devices, and the collectives between them."""
 
+import functools
 import json
 import threading
 from collections.abc import Callable, Iterator
@@ -102,9 +103,7 @@ class World:
     ) -> Action:
         """Sends `sizes[r]` rows to each rank `r` and gets `counts[r]`, by default one of each."""
         self.bytes_sent += sent.nbytes - (sizes[self.rank] if sizes else 1) * sent[:1].nbytes
-        return self._start(
-            lambda: dist.all_to_all_single(received, sent, counts, sizes, async_op=True).wait
-        )
+        return self._start(lambda: self._all_to_all(sent, sizes, received, counts))
 
     def all_gather_rows(self, rows: Tensor, counts: list[int] | None = None) -> Tensor:
         """Every device's `rows` end to end. Without `counts`, the hosts exchange those first."""
@@ -199,16 +198,35 @@ class World:
 
     def _start_all_reduce(self, tensor: Tensor, reduction: Reduction) -> Action:
         self.bytes_sent += tensor.nbytes
-        return self._start(lambda: self._all_reduce(tensor, reduction))
+        start = self._all_reduce_on_cpus if tensor.is_cpu else self._all_reduce
+        return self._start(lambda: start(tensor, reduction))
+
+    def _all_to_all(
+        self, sent: Tensor, sizes: list[int] | None, received: Tensor, counts: list[int] | None
+    ) -> Action:
+        return dist.all_to_all_single(received, sent, counts, sizes, async_op=True).wait
 
     def _all_reduce(self, tensor: Tensor, reduction: Reduction) -> Action:
-        if self.size != 2 or tensor.is_cuda:
-            return dist.all_reduce(tensor, _REDUCE_OPS[reduction], async_op=True).wait
-        # A pair just swaps: gloo's ring takes several round trips, and a + b is b + a to the bit.
-        theirs, sizes = torch.empty_like(tensor), [len(tensor)] * 2
-        sizes[self.rank] = 0
-        swap = dist.all_to_all_single(theirs, tensor, sizes, sizes, async_op=True)
-        return lambda: (swap.wait(), reduction(tensor, theirs, out=tensor))
+        return dist.all_reduce(tensor, _REDUCE_OPS[reduction], async_op=True).wait
+
+    def _all_reduce_on_cpus(self, tensor: Tensor, reduction: Reduction) -> Action:
+        """In one or two hops, where gloo's ring takes several for each rank."""
+        flat = tensor.view(-1)
+        if self.size == 2:  # A pair just swaps, since a + b is b + a to the bit.
+            theirs, sizes = torch.empty_like(flat), [len(flat)] * 2
+            sizes[self.rank] = 0
+            swapped = self._all_to_all(flat, sizes, theirs, sizes)
+            return lambda: (swapped(), reduction(flat, theirs, out=flat))
+        sizes = [len(part) for part in flat.tensor_split(self.size)]
+        parts, mine = flat.new_empty(self.size, sizes[self.rank]), [sizes[self.rank]] * self.size
+        scattered = self._all_to_all(flat, sizes, parts.view(-1), mine)
+
+        def gather() -> None:
+            scattered()
+            parts.copy_(functools.reduce(reduction, parts))
+            self._all_to_all(parts.view(-1), mine, flat, sizes)()
+
+        return gather
 
     @contextmanager
     def _communicating(self) -> Iterator[None]:

@@ -65,6 +65,23 @@ def test_a_sharded_rank_reads_and_sorts_no_more_among_16_than_among_2():
     assert means[8] == pytest.approx(means[2], rel=0.01) == means[16]
 
 
+@pytest.mark.parametrize("size", [1, 2, 5])
+@pytest.mark.parametrize("shape", [(1,), (7, 3)])
+def test_cpus_all_reduce_to_the_same_bits(size, shape):
+    values = torch.randn(size, *shape, generator=torch.Generator().manual_seed(0))
+
+    def reduce(world):
+        total, highest = values[world.rank].clone(), values[world.rank].clone()
+        wait = world.all_reduce_async(total)
+        world.all_reduce(highest, torch.maximum)
+        wait()
+        return torch.stack([total, highest])
+
+    first, *others = on_threads(size, reduce)
+    torch.testing.assert_close(first, torch.stack([values.sum(0), values.amax(0)]))
+    assert all(other.equal(first) for other in others)
+
+
 def train(world, sharded, ragged):
     """The weights after steps whose shares are uneven or empty, and the votes that came along."""
     shape = InputShape(4, tuple(t._replace(ids_per_bag=1 + ragged) for t in SHAPE.tables[:3]))

@@ -20,15 +20,10 @@ def on_threads(size, target, *arguments):
             barrier.wait()
             return values
 
-        def all_to_all_async(self, sent, sizes, received, counts):
+        def _all_to_all(self, sent, sizes, received, counts):
             parts = self.gathered(sent.clone().split(sizes or 1))
             received.copy_(torch.cat([each[self.rank] for each in parts]))
             return lambda: None
-
-        def _all_reduce(self, tensor, reduction):
-            first, *others = self.gathered(tensor.clone())
-            tensor.copy_(first)
-            return lambda: [reduction(tensor, other, out=tensor) for other in others]
 
     def run(rank):
         return target(ThreadWorld(torch.device("cpu"), rank, size, object()), *arguments)

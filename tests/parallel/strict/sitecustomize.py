@@ -62,6 +62,7 @@ def install():
         work = dist.all_to_all_single(result, copy, counts, sizes, async_op=True)
         return deferred(work, out, result, [(sent, copy)])
 
+    world.World._all_reduce_on_cpus = world.World._all_reduce
     world.dist = SimpleNamespace(all_reduce=all_reduce, all_to_all_single=all_to_all_single)
 
 
