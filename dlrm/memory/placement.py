@@ -38,20 +38,27 @@ def choose_placement(
         sharded=False,
         tracer=Tracer(network),
     )
-    job = fit(job, batch_size, usable)
+    several_hosts = world.local_size < world.size
+    job = fit(job, batch_size, usable, several_hosts)
     if world.is_leader and world.size > 1 and config.tables.placement == "auto":
+        reason = "there are several hosts" if several_hosts else "replicas do not fit"
         logging.getLogger("dlrm").info(
             "tables are %s: each device needs %s of its %s free",
-            "sharded, since replicas do not fit" if job.sharded else "replicated",
+            f"sharded, since {reason}" if job.sharded else "replicated",
             format_bytes(job.total("training", batch_size)),
             format_bytes(usable),
         )
     return job.sharded
 
 
-def fit(job: Footprint, batch_size: int, usable: int) -> Footprint:
+def fit(job: Footprint, batch_size: int, usable: int, several_hosts: bool = False) -> Footprint:
     """The job as placed, if it fits in `usable` bytes a device."""
+    # What replicas send grows with their number, which the links between hosts cannot take.
+    sharded = replace(job, sharded=True)
+    prefers_shards = several_hosts and job.config.tables.placement == "auto"
     job = place(job, batch_size, usable)
+    if prefers_shards and any(map(sharded.splits, job.shape.tables)):
+        job = sharded if sharded.total("training", batch_size) <= usable else job
     needed = job.total("training", batch_size)
     if needed <= usable:
         return job

@@ -223,7 +223,7 @@ class World:
 
         def gather() -> None:
             scattered()
-            parts.copy_(functools.reduce(reduction, parts))
+            parts.copy_(functools.reduce(reduction, parts).clone())
             self._all_to_all(parts.view(-1), mine, flat, sizes)()
 
         return gather

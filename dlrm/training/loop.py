@@ -105,6 +105,7 @@ class Loop:
         if validating:
             with self._untimed(), self.step.optimizer.averaged():
                 metrics = self._validate()
+            self._agree_to_stop()  # The run may end here, before another vote arrives.
         is_best = metrics is not None and self.progress.best_step == step
         saving |= is_best or bool(self._stop_signal) or self._is_finished()
         if saving:

@@ -36,6 +36,12 @@ def test_auto_replicates_whenever_that_fits_and_otherwise_shards():
     assert fit(job(2, **{"tables.placement": "sharded"}), 2048, 8 * GB).sharded
 
 
+def test_on_several_hosts_auto_shards_if_any_table_is_large():
+    assert fit(job(16), 2048, 80 * GB, several_hosts=True).sharded
+    for settings in {"tables.placement": "replicated"}, {"tables.shard_above_rows": 10**8}:
+        assert not fit(job(16, **settings), 2048, 80 * GB, several_hosts=True).sharded
+
+
 def test_a_refusal_names_the_largest_tables_and_only_settings_that_fit():
     message = refusal(job(), 2048, USABLE)
     assert re.search(r"user \(40,000,000 rows, 5.12 GB.*item.*shop", message)
