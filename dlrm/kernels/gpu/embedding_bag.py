@@ -83,7 +83,8 @@ def lookup(
     tile_rows, columns = tile_shape(dim, size=TILE * (2 if offsets is None else 1))
     grid = triton.cdiv(bags, tile_rows), triton.cdiv(dim, columns)
     inputs = (t if t is None else t.contiguous() for t in (weight, scales, rows, offsets))
-    launch(_lookup, grid, pooled, *inputs, bags, dim, tile_rows, columns)
+    limit = None if offsets is None else 255  # Left to itself, ptxas spills a register on sm_89.
+    launch(_lookup, grid, pooled, *inputs, bags, dim, tile_rows, columns, maxnreg=limit)
     return pooled
 
 
