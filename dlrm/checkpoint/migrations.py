@@ -11,6 +11,7 @@ FORMAT_1_SETTINGS: dict[str, Any] = {
     "model.members": 1,
     "model.interaction": "dot",
     "model.network": None,
+    "model.wide_inputs": None,
     "optimizer.table_name": None,
     "training.learn_held_out": False,
     "training.unknown_rate": 0.0,

@@ -10,8 +10,8 @@ from dlrm.config.sources import load_config
 _MOST_MEMBERS, _MEMBER_LOOKUPS = 4, 16_000_000
 
 
-def resolve_defaults(config: Config, tables: int, rows: int | None) -> Config:
-    """`config` with its learning rates, interaction, members and, given `rows`, batch size."""
+def resolve_defaults(config: Config, tables: int, rows: int | None, statistics: int = 0) -> Config:
+    """`config` with all that depends on the numbers of tables, rows and groups of statistics."""
     lr, table_lr = config.optimizer.rates
     resolved: dict[str, Any] = {"optimizer.lr": lr}
     if table_lr != lr:
@@ -19,6 +19,8 @@ def resolve_defaults(config: Config, tables: int, rows: int | None) -> Config:
     if config.model.network is None:
         resolved["model.interaction"] = config.model.interaction_for(tables)
         resolved["model.members"] = config.model.members or _members(config, tables, rows)
+        if config.model.wide_inputs is None and config.model.first_order and statistics:
+            resolved["model.wide_inputs"] = 2 * statistics
     if rows is not None and config.training.batch_size is None:
         # A power of two near the root of the rows: small logs need many steps, large ones speed.
         resolved["training.batch_size"] = 2 ** min(max(round(math.log2(max(rows, 1)) / 2), 5), 14)

@@ -57,6 +57,7 @@ DLRM_KEYS = (
     "cross_layers",
     "cross_rank",
     "first_order",
+    "wide_inputs",
     "dropout",
     "init",
 )
@@ -86,6 +87,8 @@ class ModelConfig(Section):
     """With `cross`, the rank of each layer's matrix."""
     first_order: bool = True
     """Add a linear function of the pooled rows to the logit, so that an id can count by itself."""
+    wide_inputs: NonNegativeInt | None = None
+    """The last dense values that also reach the logit linearly. By default, counts and rates."""
     dropout: float = Field(default=0.0, ge=0, lt=1)
     """The share of the MLPs' hidden activations zeroed in training."""
     loss: Literal["bce", "mse"] = "bce"

@@ -27,7 +27,9 @@ def find_sizes(config: Config) -> tuple[InputShape, Config]:
     with tempfile.TemporaryDirectory(prefix="dlrm-") as folder:
         store = prepare(config, Path(folder, "store"), base)
         shape = store.final_encoder.shape
-        return shape, resolve_defaults(config, len(shape.tables), len(store.train))
+        return shape, resolve_defaults(
+            config, len(shape.tables), len(store.train), len(store.encoder.settings.statistics)
+        )
 
 
 def stated_shape(config: Config) -> InputShape:

@@ -17,6 +17,7 @@ class DLRMNetwork(nn.Module):
     """Features -> logits [samples, outputs]. The options are keys of the config's `model`.
 
     With `first_order`, a `Linear` from the flattened pooled rows adds its output to the top's.
+    So does `wide`, from the last `wide_inputs` dense values.
     """
 
     replayable = True
@@ -42,6 +43,10 @@ class DLRMNetwork(nn.Module):
             self.first_order = Linear(tables * dim, spec.outputs, bias=False, fp32=True)
 
         initialize_linears(self, config.init, spec.seed)
+        self.wide = None
+        if inputs := min(config.wide_inputs or 0, spec.dense):
+            self.wide = Linear(inputs, spec.outputs, bias=False, fp32=True)
+            nn.init.zeros_(self.wide.weight)
         if config.init == "base_rate":
             logit_bias = self.top.get_parameter(f"fc{len(top) - 1}.bias")
             logit_bias.detach().copy_(torch.tensor(spec.label_means).logit(eps=1e-6))
@@ -53,4 +58,6 @@ class DLRMNetwork(nn.Module):
         logits = self.top(self.interaction(self.bottom(dense, seed), pooled), seed)
         if self.first_order is not None:
             logits = logits + self.first_order(pooled.flatten(1))
+        if self.wide is not None:
+            logits = logits + self.wide(dense[:, -self.wide.inputs :].contiguous())
         return logits

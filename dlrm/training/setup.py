@@ -72,7 +72,9 @@ def _resolved(config: Config, store: Store) -> Config:
     if not (store.valid or config.training.epochs or config.training.max_steps):
         decided["training.epochs"] = 1  # Nothing would tell when to stop.
     config = load_config(config, decided)
-    return resolve_defaults(config, len(encoder.shape.tables), len(store.train))
+    return resolve_defaults(
+        config, len(encoder.shape.tables), len(store.train), len(encoder.settings.statistics)
+    )
 
 
 def _check_resumes(saved: Checkpoint, config: Config, store: Store) -> None:

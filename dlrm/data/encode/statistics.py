@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from dlrm.data.encode.vocabulary import RESERVED_ROWS, build_index
 
-PRIOR_ROWS = 10
+PRIOR_ROWS = 4
 """A rate is smoothed as if this many more rows had been seen, at the overall rate."""
 KEY_FACTOR = 0x9E3779B97F4A7C15
 

@@ -16,10 +16,10 @@ from dlrm.data.store.split import FOLDS, Split
 from dlrm.data.threads import map_ahead
 
 _MOST_GROUPS, _MOST_PAIRED, _MOST_EXTENDED = 64, 32, 8
-_MOST_ROWS, _MOST_CELLS = 200_000, 1 << 23
+_MOST_ROWS, _MOST_CELLS = 200_000, 1 << 22
 _RARE_ROWS, _LEAST_RARE_SHARE = 200, 1 / 3
-_LEAST_SCORE = 3
-"""In standard errors."""
+_LEAST_SCORE, _COUNT_HANDICAP = 3, 1
+"""In standard errors. A count may tell in either direction, and so passes more often by chance."""
 
 Lines = tuple[int, ...]
 """A group's columns, as lines of the keys."""
@@ -54,48 +54,54 @@ class _Search:
 
     def run(self) -> list[Lines]:
         singles: list[Lines] = [(line,) for line in range(len(self._rows.keys))]
-        known, is_rare = self._effects(singles)
+        values, is_rare = self._values(singles)
         # Tables learn the frequent ids, so only the rare ones count.
-        chosen = self._best(singles, known * is_rare, is_rare, known * ~is_rare)
-        strongest = np.argsort(-np.abs(known @ self._errors), kind="stable")[:_MOST_PAIRED]
+        chosen = self._best(singles, values * is_rare, is_rare, values * ~is_rare)
+        strongest = np.argsort(-np.abs(values[0] @ self._errors), kind="stable")[:_MOST_PAIRED]
         smaller = paired = [singles[line] for line in strongest]
-        known = known[strongest]
+        known = values[:, strongest]
         for size in 2, 3:
             joined = {tuple(sorted({*a, *b})) for a, b in itertools.product(smaller, paired)}
             if not (groups := sorted(group for group in joined if len(group) == size)):
                 break
-            effects, is_rare = self._effects(groups)
-            best = self._best(groups, effects, is_rare, known)[: _MOST_GROUPS // 2]
-            known = np.vstack([known, effects[[groups.index(group) for group in best]]])
+            values, is_rare = self._values(groups)
+            best = self._best(groups, values, is_rare, known)[: _MOST_GROUPS // 2]
+            known = np.hstack([known, values[:, [groups.index(group) for group in best]]])
             chosen, smaller = chosen + best, best[:_MOST_EXTENDED]
         return chosen
 
-    def _effects(self, groups: Sequence[Lines]) -> tuple[np.ndarray, np.ndarray]:
-        """[groups, rows] each: the mean error of like rows elsewhere, and if they are few."""
+    def _values(self, groups: Sequence[Lines]) -> tuple[np.ndarray, np.ndarray]:
+        """[2, groups, rows]: the mean error and the log count of like rows in other folds. And
+        [groups, rows]: whether those are few."""
 
-        def effect(group: Lines) -> tuple[np.ndarray, np.ndarray]:
+        def values(group: Lines) -> np.ndarray:
             places, keys = number_keys(combined_keys(self._rows.keys, [group])[0])
             self._distinct[group] = len(keys)
             own = in_own_fold(places, self._rows.folds, self._errors)
-            count, total = (sums(places, self._errors)[places] - own).T
-            return np.divide(total, count + PRIOR_ROWS, dtype=np.float32), count < self._rare_rows
+            count, total = (sums(places, self._errors)[places] - own).T.astype(np.float32)
+            return np.stack([total / (count + PRIOR_ROWS), np.log1p(count)])
 
-        effects, is_rare = zip(*map_ahead(effect, groups), strict=True)
-        return np.array(effects), np.array(is_rare)
+        found = np.stack(list(map_ahead(values, groups)), axis=1)
+        return found, found[1] < np.log1p(self._rare_rows)
 
     def _best(
-        self, groups: Sequence[Lines], effects: np.ndarray, is_rare: np.ndarray, known: np.ndarray
+        self, groups: Sequence[Lines], values: np.ndarray, is_rare: np.ndarray, known: np.ndarray
     ) -> list[Lines]:
-        known = np.vstack([known, np.ones_like(known[0])])
-        both = np.vstack([effects, self._errors])
+        known = np.vstack([*known, np.ones_like(self._errors)])
+        both = np.vstack([*values, self._errors])
         gram, products = (np.float64(known @ other.T) for other in (known, both))
-        both -= np.linalg.lstsq(gram, products, rcond=1e-6)[0].T.astype(np.float32) @ known
-        gains = both[:-1] * both[-1]
-        scores = gains.sum(axis=1) / (np.linalg.norm(gains, axis=1) + 1e-3)
+        both -= np.linalg.lstsq(gram, products, rcond=1e-7)[0].T.astype(np.float32) @ known
+        gains = (both[:-1] * both[-1]).reshape(values.shape)
+        of_rate, of_count = gains.sum(axis=2) / (np.linalg.norm(gains, axis=2) + 1e-3)
         # Rounded, so that hosts whose sums differ in the last bits choose alike.
-        scores = np.round(scores, 2) * (is_rare.mean(axis=1) >= _LEAST_RARE_SHARE)
-        ranked = [n for n in np.argsort(-scores, kind="stable") if scores[n] > _LEAST_SCORE]
-        return [groups[n] for n in ranked if self._adds_values(groups[n])]
+        scores = np.round(np.maximum(of_rate, np.abs(of_count) - _COUNT_HANDICAP), 2)
+        are_sparse = is_rare.mean(axis=1) >= _LEAST_RARE_SHARE
+        ranked = [
+            n
+            for n in np.argsort(-scores, kind="stable")
+            if are_sparse[n] and self._adds_values(groups[n])
+        ]
+        return [groups[n] for n in ranked if scores[n] > _LEAST_SCORE]
 
     def _adds_values(self, group: Lines) -> bool:
         """A video's author adds nothing to the video."""

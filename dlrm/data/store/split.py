@@ -12,7 +12,7 @@ from dlrm.data.rng import draw
 from dlrm.data.store.spill import Log
 from dlrm.errors import DlrmError
 
-FOLDS = 8
+FOLDS = 5
 _MOST_OF_THE_NEW = 0.75
 _TIMES_SEEN, _IN_ORDER = 100_000, 0.95
 
