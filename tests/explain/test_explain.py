@@ -44,7 +44,8 @@ def planted(rows, seed):
 
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
-    return train(planted(4000, 0), tmp_path_factory.mktemp("planted") / "run").path
+    counted = {"data.statistics": [["user"], ["user", MARKUP]]}
+    return train(planted(4000, 0), tmp_path_factory.mktemp("planted") / "run", counted).path
 
 
 @pytest.fixture(scope="module")

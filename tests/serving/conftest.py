@@ -10,4 +10,5 @@ def timed_run(tmp_path_factory):
     random = np.random.default_rng(0)
     rows = clicks().append_column("time", [1_700_000_000 + random.integers(0, 10**7, 600)])
     rows = rows.append_column("shop", [random.choice(["7", "260", "1e-7", "true"], 600)])
-    return train(rows, tmp_path_factory.mktemp("timed") / "run", categorical=["shop"]).path
+    counted = {"data.statistics": [["user"], ["user", "shop"]]}
+    return train(rows, tmp_path_factory.mktemp("timed") / "run", counted, categorical=["shop"]).path
