@@ -3,7 +3,7 @@
     python scripts/soak_serving.py RUN OTHER_RUN FILE.csv
 
 The runs need the same columns, with some numeric and some of ids. It fails on a wrong score or
-status, or on growing memory.
+status, or if memory still grows in the second half: at first, the allocators' caches fill.
 """
 
 import argparse
@@ -24,7 +24,7 @@ from benchmark_serving import read_rows, running
 
 import dlrm
 
-_CLIENTS, _MOST_GROWTH = 16, 1.1
+_CLIENTS, _MOST_GROWTH = 16, 1.05
 
 
 class Case(NamedTuple):
@@ -89,7 +89,7 @@ def soak(runs: list[str], file: str, requests: int, swaps: int, link: Path) -> N
                 sys.exit("the model was not swapped")
             memory.append(round(metric(address, "process_resident_memory_bytes") / 2**20))
     print(f"{outcomes.total():,} requests: {dict(outcomes)}\nresident MiB by model: {memory}")
-    if outcomes["wrong"] or memory[-1] > _MOST_GROWTH * memory[1]:
+    if outcomes["wrong"] or memory[-1] > _MOST_GROWTH * memory[len(memory) // 2]:
         sys.exit("failed")
 
 
