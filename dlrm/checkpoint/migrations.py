@@ -14,6 +14,7 @@ FORMAT_1_SETTINGS: dict[str, Any] = {
     "model.wide_inputs": None,
     "optimizer.table_name": None,
     "training.learn_held_out": False,
+    "training.patience": 4,
     "training.unknown_rate": 0.0,
 }
 """Keys that format 1 lacked or had another default for, with the values that its runs used."""

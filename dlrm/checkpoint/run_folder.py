@@ -39,6 +39,8 @@ class RunFolder:
         newest = self.newest(verify, only_if_best=True)
         if newest is None:
             raise DlrmError(f"{self.path} has no checkpoint yet")
+        if newest.progress.awaits_final:
+            log.warning("%s has not finished, so its model lacks the held-out rows", self.path)
         if _is_best(newest):
             return newest
         try:

@@ -43,6 +43,8 @@ class Progress(BaseModel):
     plateau_loss: float | None = None
     """The log loss that early stopping wants beaten."""
     stale_validations: int = 0
+    awaits_final: bool = False
+    """Whether the run is to end by learning its held-out rows."""
 
     @property
     def chosen_step(self) -> int:

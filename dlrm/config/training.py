@@ -82,8 +82,8 @@ class TrainingConfig(Section):
     """Steps between validations. By default there are up to four an epoch, one at its end."""
     stop_on: StopMetric = "log_loss"
     """The validation metric that chooses the checkpoint. `user_auc` needs `data.user`."""
-    patience: NonNegativeInt = 4
-    """Stop after this many validations without a better `stop_on`. 0 never stops early."""
+    patience: NonNegativeInt | None = None
+    """Stop after this many validations without gain: by default 4, or 2 on large logs. 0 never."""
     learn_held_out: bool = True
     """At the end, train the best checkpoint on the rows that were held out to choose it."""
     unknown_rate: float = Field(default=0.01, ge=0, le=0.05)

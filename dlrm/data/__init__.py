@@ -8,6 +8,7 @@ from dlrm.data.schema.column_parsers import as_written
 from dlrm.data.schema.settings import READING_KEYS, RETRAINING_KEYS
 from dlrm.data.store.prepare import is_current, prepare
 from dlrm.data.store.samples import Samples
+from dlrm.data.store.sharing import helping_to_prepare
 from dlrm.data.store.store import Store, is_store
 from dlrm.data.store.unseen import UnseenRows
 from dlrm.data.synthetic import generate
@@ -22,6 +23,7 @@ __all__ = [
     "UnseenRows",
     "as_written",
     "generate",
+    "helping_to_prepare",
     "is_current",
     "is_store",
     "natural_order",

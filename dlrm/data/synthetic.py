@@ -12,6 +12,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from pyarrow import csv
 
+from dlrm.auc import auc
 from dlrm.data.read.csv_dialect import CRITEO_COLUMNS, CRITEO_NUMERIC
 from dlrm.data.read.files import CODECS
 from dlrm.data.schema.column_parsers import hex_text
@@ -60,9 +61,8 @@ def generate(path: str | Path, rows: int, seed: int = 0, force: bool = False) ->
                 by_logit += np.bincount(bins, minlength=by_logit.size).reshape(2, -1)
     except OSError as error:
         raise DlrmError(f"cannot write {path}: {error}") from None
-    others, clicks = by_logit.astype(float)
-    pairs = others.sum() * clicks.sum()
-    return float(clicks @ (np.cumsum(others) - others / 2) / pairs) if pairs else math.nan
+    best = auc(by_logit[1].astype(float), by_logit[0].astype(float))
+    return math.nan if best is None else best
 
 
 @contextmanager

@@ -1,17 +1,20 @@
 """`dlrm predict` and `dlrm evaluate`, as each of their ranks runs them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
+import torch
 from torch import Tensor
 from tqdm import tqdm
 
 from dlrm.batch import Batch, InputShape
 from dlrm.checkpoint import Checkpoint, RunFolder
 from dlrm.config import Config, load_config, refuse_unused_keys
-from dlrm.data import READING_KEYS
+from dlrm.data import READING_KEYS, Scan
 from dlrm.errors import DlrmError
 from dlrm.inference.output import check_output, score_writer
 from dlrm.inference.predictor import Predictor
@@ -41,24 +44,57 @@ def predict_file(world: World, job: Job) -> int:
     names = [*keep, "probability"]
     if len(set(names)) < len(names):
         raise DlrmError(f"the output's columns would repeat a name: {', '.join(names)}")
-    predictor = _predictor(world, job)
-    check_output(out, names, job["file"], predictor.encoder.settings.feature_columns())
-    blocks = predictor.scan(job["file"], keep, batch_size=job["batch_size"])
-    if not world.is_leader:
-        return sum(len(logits) for logits, _, _ in blocks)
-    rows, separator = 0, predictor.encoder.settings.list_separator
-    with (
-        score_writer(out, names, separator) as write,
-        tqdm(unit=" rows", unit_scale=True, disable=None, leave=False) as bar,
-    ):
-        for logits, _, kept in blocks:
-            write(pa.table([*kept.columns, logits.sigmoid().numpy()], names=names))
-            rows += len(logits)
-            bar.update(len(logits))
+    predictor = _predictor(world, job, splits_input=True)
+    encoder, rows = predictor.encoder, 0
+    ranks = world if world.size > 1 and not isinstance(predictor, _InLockstep) else None
+    scan = Scan(
+        encoder, job["file"], labelled=False, keep=keep, settings=predictor.reading, ranks=ranks
+    )
+    check_output(out, names, job["file"], scan.source, encoder.settings.feature_columns())
+    tables: Iterator[pa.Table] = (
+        pa.table([*kept.columns, *predictor.outputs(logits).values()], names=names)
+        for logits, _, kept in predictor.scored(scan, job["batch_size"])
+    )
+    with ExitStack() as stack:
+        if world.is_leader:
+            write = stack.enter_context(score_writer(out, names, encoder.settings.list_separator))
+            bar = stack.enter_context(
+                tqdm(unit=" rows", unit_scale=True, disable=None, leave=False)
+            )
+        for table in _in_turn(world, tables) if ranks else tables:
+            rows += len(table)
+            if world.is_leader:
+                write(table)
+                bar.update(len(table))
+    if ranks:
+        scan.sum_up()
+    predictor.log_notes(scan)
     return rows
 
 
-def _predictor(world: World, job: Job) -> Predictor:
+def _in_turn(world: World, tables: Iterator[pa.Table]) -> Iterator[pa.Table]:
+    """On rank 0, every rank's first table, then every rank's second, and so on."""
+    while True:
+        sink = pa.BufferOutputStream()
+        if (table := next(tables, None)) is not None:
+            with pa.ipc.new_stream(sink, table.schema) as writer:
+                writer.write(table)
+        sent = torch.from_numpy(np.array(sink.getvalue(), np.uint8)).to(world.device)
+        if not any(sizes := world.all_gather(len(sent))):
+            return
+        counts = sizes if world.is_leader else [0] * world.size
+        received = sent.new_empty(sum(counts))
+        world.all_to_all_async(sent, [len(sent)] + [0] * (world.size - 1), received, counts)()
+        for part in received.cpu().split([size for size in counts if size] or 1):
+            if len(part):
+                yield pa.ipc.open_stream(pa.py_buffer(part.numpy())).read_all()
+
+
+class _InLockstep(Predictor):
+    """Every rank is given every batch, and scores its share of it."""
+
+
+def _predictor(world: World, job: Job, splits_input: bool = False) -> Predictor:
     show_notes(enabled=world.is_leader)
     network = import_network(job["model"])
     with world.heartbeat():
@@ -79,8 +115,10 @@ def _predictor(world: World, job: Job) -> Predictor:
         with world.heartbeat():
             model = load_model(checkpoint, shape, config, world.device, network, job["quantize"])
         scorer = Scorer(model, job["precision"])
+        if splits_input:
+            return Predictor(model, encoder, scorer.logits, world.device, reading)
         logits = _gathered(world, lambda batch: scorer.logits(batch[world.local_slice(len(batch))]))
-    return Predictor(model, encoder, logits, world.device, reading)
+    return _InLockstep(model, encoder, logits, world.device, reading)
 
 
 def _configured(checkpoint: Checkpoint, overrides: dict[str, Any]) -> Config:

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import itertools
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
@@ -17,7 +18,8 @@ from pyarrow import fs
 
 from dlrm.config import DataConfig
 from dlrm.data import as_written
-from dlrm.data.read.files import CODECS, find_files, locate
+from dlrm.data.read.files import CODECS, File, find_files, locate
+from dlrm.data.read.names import fold
 from dlrm.data.read.source import Source
 from dlrm.durable import staged
 from dlrm.errors import DlrmError
@@ -29,7 +31,9 @@ _OTHER_FORMATS = [".json", ".jsonl", ".pq", ".arrow", ".feather", ".xlsx", ".xz"
 _DESCRIPTORS = Path("/dev"), Path("/dev/fd"), Path("/proc/self/fd")
 
 
-def check_output(out: str, names: Sequence[str], source: str, features: Sequence[str]) -> None:
+def check_output(
+    out: str, names: Sequence[str], pattern: str, source: Source, features: Sequence[str]
+) -> None:
     """Refuses to write into the input, or over anything but an earlier file of scores."""
     system, path = locate(out)
     if (suffix := PurePosixPath(path).suffix).lower() in _OTHER_FORMATS:
@@ -39,21 +43,28 @@ def check_output(out: str, names: Sequence[str], source: str, features: Sequence
     if _is_stream(out):
         return
     existing = find_files([out]) if info.is_file else []
-    target, folder = (Path(locate(each)[1]).resolve() for each in (out, source))
-    inputs = {file.identity for file in find_files([source])} if existing else set()
+    target, folder = (Path(locate(each)[1]).resolve() for each in (out, pattern))
+    inputs = {file.identity for file, _ in source.inputs}
     if target.is_relative_to(folder) or inputs.intersection(file.identity for file in existing):
-        raise DlrmError(f"--out {out} would become part of the input {source}: write it elsewhere")
-    if existing and info.size:
-        try:
-            columns = Source.of_files(
-                existing, DataConfig(), names[-1:], guessing=False
-            ).own_columns
-        except DlrmError:
-            columns = []
-        # A log may have a column of that name too, but it also has all that the model reads.
-        has_scores = columns[-1:] == names[-1:] and not set(features) <= set(columns)
-        if columns != names and not has_scores:
-            raise DlrmError(f"{out} exists and is no file of scores: choose another --out")
+        raise DlrmError(f"--out {out} would become part of the input {pattern}: write it elsewhere")
+    if existing and info.size and not _holds_scores(existing, names, source, features):
+        raise DlrmError(f"{out} exists and is no file of scores: choose another --out")
+
+
+def _holds_scores(
+    files: list[File], names: Sequence[str], source: Source, features: Sequence[str]
+) -> bool:
+    """Whether it has our output column, after at most some of the input's, and is not a log."""
+    try:
+        earlier = Source.of_files(files, DataConfig(quoted=True), names[-1:], guessing=False)
+        *kept, last = earlier.own_columns
+        for make_block in itertools.islice(earlier.blocks([last]), 1):
+            make_block().table[last].cast(pa.float64())
+    except (DlrmError, pa.ArrowException):
+        return False
+    are_ours = set(map(fold, kept)) <= set(map(fold, [*source.columns, *names]))
+    is_log = set(features) <= set(kept) and earlier.own_columns != names
+    return last == names[-1] and are_ours and not is_log and not earlier.titles().total()
 
 
 @contextmanager

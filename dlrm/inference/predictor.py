@@ -49,7 +49,7 @@ class Predictor:
         reading: DataConfig | None = None,
     ) -> None:
         self.model, self.encoder, self.device = model, encoder, device
-        self._logits, self._reading = logits, reading
+        self._logits, self.reading = logits, reading
         self._noted: set[str] = set()
 
     def predict(self, rows: Rows, batch_size: int | None = None) -> NDArray[np.float32]:
@@ -87,15 +87,18 @@ class Predictor:
         batch_size: int | None = None,
     ) -> Iterator[Scored]:
         """The rows' logits block by block, in flat memory."""
-        scan = Scan(self.encoder, rows, labelled=labelled, keep=keep, settings=self._reading)
+        scan = Scan(self.encoder, rows, labelled=labelled, keep=keep, settings=self.reading)
+        yield from self.scored(scan, batch_size)
+        self.log_notes(scan)
+
+    def scored(self, scan: Scan, batch_size: int | None = None) -> Iterator[Scored]:
         for batch, kept in _in_bursts(scan) if self.device.type == "cpu" else scan:
             yield self.score(batch, batch_size), batch, kept
-        self.log_notes(scan)
 
     def log_notes(self, scan: Scan) -> None:
         for note in scan.notes:
             # A server would repeat the same few notes for every request.
-            kind = re.sub(r"[\d,.]+| in \S+ \(.*|such as.*", "", note)
+            kind = re.sub(r"[^a-z]", "", note)[:16]
             if not (scan.source.in_memory and kind in self._noted):
                 self._noted.add(kind)
                 log_note(note)

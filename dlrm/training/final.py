@@ -27,6 +27,10 @@ def learn_held_out(step: Step, store: Store, run: RunFolder, progress: Progress)
     log.info("learning the %s held-out rows, from step %d", f"{len(rows):,}", first)
     unseen = UnseenRows(store.final_encoder, rows, config.training.unknown_rate)
     passes = max(round(first * batch_size / len(store.train)), 1)
+    if config.optimizer.decay_steps:  # The run's decay may be spent, so these steps get their own.
+        steps = passes * -(-len(rows) // batch_size)
+        schedule = {"warmup_steps": 0, "decay_start": first, "decay_steps": steps}
+        step.optimizer.config = config.optimizer.model_copy(update=schedule)
     keys = [(config.seed, -1 - number) for number in range(passes)]
     shuffle = config.training.shuffle
     batches = itertools.chain.from_iterable(

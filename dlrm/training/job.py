@@ -3,7 +3,7 @@
 import functools
 import gc
 import math
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,7 @@ import torch
 
 from dlrm.checkpoint import Checkpoint, Progress, RunFolder
 from dlrm.config import Config, load_config
-from dlrm.data import Encoder, Store
+from dlrm.data import Encoder, Store, helping_to_prepare
 from dlrm.kernels import kernel_name
 from dlrm.memory import choose_placement
 from dlrm.model import Model, NetworkClass, compute_dtype, float32_defaults, import_network
@@ -45,15 +45,18 @@ def run_job(world: World, job: dict[str, Any]) -> dict[str, Any]:
         # Steps seed torch's generators, and the calling program gets them back as they were.
         stack.enter_context(torch.random.fork_rng([world.device] * (world.device.type == "cuda")))
         stack.enter_context(float32_defaults())
-        found = None
-        with world.heartbeat():
+        found, shared = None, world.size > world.local_size
+        # One process keeps a host's cores busy, so it takes only each other host's first rank.
+        helps = shared and world.rank and not world.rank % world.local_size
+        with helping_to_prepare(run.store) if helps else nullcontext(), world.heartbeat():
             if world.is_leader:
                 stack.enter_context(run.claimed())
-                found = set_up(run, config, network, job["saved_settings"])
+                found = set_up(run, config, network, job["saved_settings"], shared)
         config, store_path, saved, base = _shared(world, found)
         store = Store.open(store_path, verify=False)  # Rank 0 has.
         check_ranks_agree(world, {"the data": store.fingerprint})
         progress = _resumed_progress(saved, config, len(store.train))
+        progress.awaits_final = bool(store.held_out and config.training.learn_held_out)
         was_finished = is_finished(config, progress, len(store.train))
         is_sharded = functools.cache(lambda: _place(world, config, store, network))
 
@@ -65,8 +68,7 @@ def run_job(world: World, job: dict[str, Any]) -> dict[str, Any]:
 
         if not was_finished:
             _train(build_step(store.encoder), store, run, progress, saved, base)
-        is_due = store.held_out and config.training.learn_held_out
-        if is_due and not world.broadcast(run.final_path(progress).exists()):
+        if progress.awaits_final and not world.broadcast(run.final_path(progress).exists()):
             gc.collect()  # The last step's tables, before the next one's.
             learn_held_out(build_step(store.final_encoder), store, run, progress)
         elif was_finished:

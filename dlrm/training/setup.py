@@ -29,9 +29,16 @@ class Setup(NamedTuple):
 
 
 def set_up(
-    run: RunFolder, config: Config, network: NetworkClass, saved_settings: list[dict[str, Any]]
+    run: RunFolder,
+    config: Config,
+    network: NetworkClass,
+    saved_settings: list[dict[str, Any]],
+    shared: bool,
 ) -> Setup:
-    """`saved_settings` are those of the run's config that this job was started from, if any."""
+    """`saved_settings` are those of the run's config that this job was started from, if any.
+
+    `shared` says that other hosts help to parse the files.
+    """
     saved, base = run.newest(), None
     if config.training.init_from:
         base = RunFolder(config.training.init_from).best(verify=() if saved else ALL_PARTS)
@@ -46,7 +53,7 @@ def set_up(
 
     resumed = saved.encoder() if saved else None
     with _store_folder(run, config, known, resumed) as folder:
-        store = prepare(config, folder, known, resumed)
+        store = prepare(config, folder, known, resumed, shared)
         accepted = saved_settings + [other.flatten() for other in earlier]
         refuse_unused_keys(config, store.encoder.shape.dense, has_data=True, saved=accepted)
         config = _resolved(config, store)

@@ -7,7 +7,8 @@ from dlrm.config import Config
 from dlrm.config.training import StopMetric
 from dlrm.metrics import Metrics
 
-_DEFAULT_EPOCHS = 10
+_DEFAULT_EPOCHS, _DEFAULT_PATIENCE = 10, 4
+_MANY_ROWS = 100_000
 _VALIDATIONS_PER_EPOCH = 4
 _MIN_STEPS_BETWEEN = 20
 
@@ -47,7 +48,11 @@ def is_validation_step(config: Config, rows: int, step: int) -> bool:
 
 
 def ran_out_of_patience(config: Config, progress: Progress) -> bool:
-    return 0 < config.training.patience <= progress.stale_validations
+    patience = config.training.patience
+    if patience is None:  # On many rows, a worse metric is no accident.
+        is_sure = progress.epoch > 0 and (progress.best.get("rows") or 0) >= _MANY_ROWS
+        patience = _DEFAULT_PATIENCE // 2 if is_sure else _DEFAULT_PATIENCE
+    return 0 < patience <= progress.stale_validations
 
 
 def is_finished(config: Config, progress: Progress, rows: int) -> bool:

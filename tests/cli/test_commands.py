@@ -120,6 +120,9 @@ def test_only_an_earlier_file_of_scores_is_replaced_and_it_keeps_its_mode(
     pyarrow.csv.write_csv(clicks(seed=1).append_column("probability", [[0.5] * 600]), new)
     link.symlink_to(new)
     notes.write_text("mine")
+    bids, program = tmp_path / "bids.csv", tmp_path / "program.txt"
+    bids.write_text("ad,clicked,probability\n1,0,0.5\n")
+    program.write_text("import this\nprobability\n")
     before = contents(tmp_path) | contents(log.parent)
     for source, out in (
         (new, log),
@@ -128,6 +131,8 @@ def test_only_an_earlier_file_of_scores_is_replaced_and_it_keeps_its_mode(
         (link, new),
         (log, new),
         (log, notes),
+        (log, bids),
+        (log, program),
     ):
         assert "--out" in run_here("predict", trained, source, "--out", out)
     assert contents(tmp_path) | contents(log.parent) == before
@@ -160,3 +165,22 @@ def test_features_override_the_roles_of_a_config(trained, tmp_path):
     flags = ["--out", tmp_path, "--features", "user,price", "--max-steps", 1]
     assert run_here("train", trained / "config.yaml", *flags) == 0
     assert dlrm.load(tmp_path).encoder.settings.feature_columns() == ["user", "price"]
+
+
+def test_devices_take_the_inputs_blocks_in_turn(trained, tmp_path):
+    rows = clicks(5000).append_column("n", [np.arange(5000)])
+    (tmp_path / "in").mkdir()
+    for n in range(5):  # A block each, one of them empty.
+        part = rows.slice(n * 1250, 1250 * (n != 4))
+        write = pq.write_table if n % 2 else pyarrow.csv.write_csv
+        write(
+            part.set_column(0, "user", [[f"new{n}"] * len(part)]) if n == 1 else part,
+            tmp_path / f"in/{n}",
+        )
+    out = tmp_path / "scores.csv"
+    done = succeeds("predict", trained, tmp_path / "in", "--out", out, "--keep=n", "--devices=3")
+    scores = pyarrow.csv.read_csv(out)
+    assert scores["n"].to_pylist() == list(range(5000)) and "1,250 ids" in done.stderr
+    np.testing.assert_allclose(
+        scores["probability"], dlrm.load(trained).predict(tmp_path / "in"), atol=1e-6
+    )

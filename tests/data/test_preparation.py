@@ -11,11 +11,13 @@ import numpy as np
 import pytest
 
 from dlrm.config import load_config
-from dlrm.data import Store, generate, is_current, is_store, prepare
+from dlrm.data import Store, generate, helping_to_prepare, is_current, is_store, prepare
 from dlrm.data.encode import history
+from dlrm.data.schema import infer
 from dlrm.data.store import spill
 from dlrm.errors import DlrmError
-from tests.data.logs import as_csv, samples_of, scanned, shop_rows
+from tests.data.logs import as_csv, click_frame, samples_of, scanned, shop_rows
+from tests.runs import wait_until
 
 PLAIN = {"numeric_transform": "none", "numeric": ["n"], "valid": []}
 
@@ -208,3 +210,28 @@ def test_notes_stay_few_however_many_columns_are_left_out(fit, write):
     store = fit(write(as_csv([[n % 2, "x", *[""] * 200] for n in range(4)], names)))
     assert len(store.notes) == 21
     assert len(store.encoder.describe()) < 600
+
+
+@pytest.mark.parametrize("surprise", ["", "a|b"])
+def test_other_hosts_parse_some_parts_to_the_same_store(save, tmp_path, monkeypatch, surprise):
+    monkeypatch.setattr(spill, "PART_BYTES", 1)
+    monkeypatch.setattr(infer, "_SAMPLE_ROWS", 100)
+    for day in range(6):
+        save(click_frame(5000, day).assign(tag=(day == 4 and surprise) or "c"), f"days/{day}.csv")
+    keys = {
+        "train": str(tmp_path / "days"),
+        "label": "y",
+        "overrides": {"item_id": {"hash_rows": 9}},
+    }
+    config, out, helped = load_config(None, {"data": keys}), tmp_path / "shared", []
+    alone, keep = prepare(config, tmp_path / "alone"), spill.Spill._keep
+
+    def waiting_for_help(self, folder, *others):
+        keep(self, folder, *others)
+        if folder.name == "part":
+            helped.append(folder)
+        wait_until(lambda: helped)
+
+    monkeypatch.setattr(spill.Spill, "_keep", waiting_for_help)
+    with helping_to_prepare(out):
+        assert prepare(config, out, shared=True).fingerprint == alone.fingerprint

@@ -1,6 +1,7 @@
 """The model that scores has learned the held-out rows, and the rows that a later day looks up."""
 
 import shutil
+from contextlib import suppress
 
 import numpy as np
 import pandas as pd
@@ -45,6 +46,14 @@ def test_the_newest_rows_reach_the_model_but_not_its_metrics(tmp_path):
     assert dlrm.load(given).evaluate(later)["auc"] < 0.6
 
 
+def test_they_reach_it_after_a_schedule_that_is_spent(tmp_path):
+    log = with_new_items(0, TIMES, np.arange(6000) >= 5500)
+    run = dlrm.train(
+        train=log, label="y", out=tmp_path, epochs=1, set={"optimizer.decay_steps": 50}
+    )
+    assert dlrm.load(run).evaluate(log[5500:])["auc"] > 0.8
+
+
 def test_the_rows_that_a_later_day_looks_up_are_trained(tmp_path):
     log = click_frame(4000).assign(time=pd.date_range("2024-01-01", periods=4000, freq="1min"))
 
@@ -59,9 +68,12 @@ def test_the_rows_that_a_later_day_looks_up_are_trained(tmp_path):
 
 
 @pytest.mark.parametrize("damage", [shutil.rmtree, lambda f: (f / "weights.safetensors").unlink()])
-def test_a_rerun_makes_the_same_final_model(log, trained, tmp_path, damage):
+def test_a_rerun_makes_the_same_final_model(log, trained, tmp_path, damage, caplog):
     run = shutil.copytree(trained, tmp_path / "run")
     damage(RunFolder(run).best().path)
+    with suppress(dlrm.DlrmError):
+        dlrm.load(run)
+        assert "has not finished" in caplog.text
     train(log, run, epochs=6)
     torch.testing.assert_close(final_state(run), final_state(trained), rtol=0, atol=0)
 

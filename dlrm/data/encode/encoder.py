@@ -115,8 +115,8 @@ class Encoder:
 
     def look_up(self, columns: Columns) -> Columns:
         """With table rows in place of the ids' keys."""
-        lists = enumerate(columns.by_table()[self._singles :] if self.settings.lists else [])
-        items = [self.vocabularies.rows(keys[None], self._singles + n)[0] for n, (_, keys) in lists]
+        lists = enumerate(columns.lists(), self._singles)
+        items = [self.vocabularies.rows(keys[None], table)[0] for table, keys in lists]
         ids = self.vocabularies.rows(columns.ids)
         if self.statistics:
             columns = columns._replace(statistics=self.statistics.values(columns.ids))

@@ -13,7 +13,7 @@ import pyarrow as pa
 
 from dlrm.config import DataConfig
 from dlrm.data.encode.rows import gather_runs
-from dlrm.data.read.block import Block
+from dlrm.data.read.block import Block, text_schema
 from dlrm.data.schema import column_parsers as cells
 from dlrm.data.schema.times import as_seconds
 from dlrm.errors import DlrmError
@@ -50,8 +50,12 @@ class Columns(NamedTuple):
 
     def by_table(self) -> list[tuple[np.ndarray | None, np.ndarray]]:
         """Each id table's bag lengths, where it has them, and its ids."""
-        items = np.split(self.items, np.cumsum(self.lengths.sum(axis=1)))
-        return [*((None, ids) for ids in self.ids), *zip(self.lengths, items, strict=False)]
+        return [*((None, ids) for ids in self.ids), *zip(self.lengths, self.lists(), strict=True)]
+
+    def lists(self) -> list[np.ndarray]:
+        """Each list column's items."""
+        ends = list(itertools.accumulate(map(np.sum, self.lengths), initial=0))
+        return [self.items[start:stop] for start, stop in itertools.pairwise(ends)]
 
     def take(self, chosen: np.ndarray) -> "Columns":
         """The rows that the mask marks."""
@@ -139,14 +143,18 @@ class Parser:
         self,
         block: Block,
         spelling: Mapping[str, str],
-        on_bad_column: Callable[[str], None] = lambda _: None,
+        on_bad_column: Callable[[str], object] = lambda _: None,
     ) -> Parsed:
         """Scores must line up with their input, so without labels a bad row stays, as missing."""
-        by_name = dict(zip(block.table.column_names, block.table.columns, strict=True))
+        table = block.table
+        if not len(block.places):  # There is no row to blame for a column's type.
+            table = text_schema(table.column_names).empty_table()
+        by_name = dict(zip(table.schema.names, table.columns, strict=True))
         arrays = {name: cells.plain(by_name[spelling[name]]) for name in self.wanted}
         rows = np.arange(len(block.places))
         is_bad = np.zeros(len(rows), bool)
-        is_bad[np.searchsorted(block.places, list(block.unreadable))] = True
+        if block.unreadable:
+            is_bad[np.searchsorted(block.places, list(block.unreadable))] = True
         problem = next(block.problems(), "")
         while True:
             if self.label and is_bad[rows].any():

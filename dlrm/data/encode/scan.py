@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy as np
 import pyarrow as pa
@@ -15,7 +15,7 @@ from dlrm.data.encode.encoder import Encoder
 from dlrm.data.encode.parser import MENDED, Columns, Dropped, Parsed, Parser
 from dlrm.data.encode.rows import Rows
 from dlrm.data.encode.vocabulary import UNKNOWN_ROW
-from dlrm.data.read.block import Block, text_schema
+from dlrm.data.read.block import Block
 from dlrm.data.read.names import brief, fold
 from dlrm.data.read.source import Source
 from dlrm.data.schema import column_parsers as cells
@@ -28,8 +28,11 @@ from dlrm.errors import DlrmError
 if TYPE_CHECKING:
     from dlrm.batch import Batch
 
-_TELLING_IDS = 50
+_TELLING_IDS = 10
 """Fewer ids than this may all be new by chance."""
+
+
+_NOTHING_KEPT = pa.table({})
 
 
 class EncodedBlock(NamedTuple):
@@ -44,12 +47,20 @@ class IdCount(NamedTuple):
     present: int
 
 
+class Ranks(Protocol):
+    rank: int
+    size: int
+
+    def all_gather(self, value: Any) -> list[Any]: ...
+
+
 class Scan:
     """Yields `(batch, kept columns)` in input order. Afterwards, `notes` says what was odd, and
     `id_counts` has each column with a vocabulary.
 
     `source` is paths, folders, globs or URLs, or anything that `to_table` takes. Every file's
     header is checked at once. `settings` changes how files are read, at the keys that it sets.
+    Several `ranks` take blocks in turn. Each then also yields its empty ones, and gets all's notes.
     """
 
     def __init__(
@@ -60,8 +71,9 @@ class Scan:
         labelled: bool,
         keep: Sequence[str] = (),
         settings: DataConfig | None = None,
+        ranks: Ranks | None = None,
     ) -> None:
-        self.encoder, self.labelled = encoder, labelled
+        self.encoder, self.labelled, self._ranks = encoder, labelled, ranks
         self.notes: list[str] = []
         self.id_counts: dict[str, IdCount] = {}
         settings = for_scanning(encoder.settings, settings)
@@ -79,16 +91,28 @@ class Scan:
 
     def blocks(self) -> Iterator[EncodedBlock]:
         blocks = self.source.blocks([*{*self._spelling.values(), *self._kept.values()}])
+        if self._ranks:
+            blocks = itertools.islice(blocks, self._ranks.rank, None, self._ranks.size)
         first = list(itertools.islice(blocks, 2))
         # Threads would cost a small request more than they save.
         mapping = map_ahead if len(first) > 1 else map
-        dropped = Dropped(self.source.titles())
-        counts = np.zeros((2, len(self.encoder.vocabularies.tables)), np.int64)
+        self._dropped = Dropped()
+        self._counts = np.zeros((2, len(self.encoder.vocabularies.tables)), np.int64)
         for block, lost, ids in mapping(self._encode, itertools.chain(first, blocks)):
-            dropped.add(lost)
-            counts += ids
-            if len(block.rows.dense):
+            self._dropped.add(lost)
+            self._counts += ids
+            if len(block.rows.dense) or self._ranks:
                 yield block
+        if not self._ranks:
+            self.sum_up()
+
+    def sum_up(self) -> None:
+        """Sets `notes` and `id_counts`. Ranks must call it together, once all have finished."""
+        dropped, counts = Dropped(self.source.titles()), np.zeros_like(self._counts)
+        own: list[Any] = [vars(self._dropped), self._counts.tolist()]
+        for lost, ids in self._ranks.all_gather(own) if self._ranks else [own]:
+            dropped.add(Dropped(**lost))
+            counts += np.array(ids, np.int64)
         self.id_counts = self._by_column(*counts.tolist())
         fate = "skipped" if self.labelled else MENDED
         absent = self.source.notes(self._parser.wanted)
@@ -97,22 +121,18 @@ class Scan:
     def _encode(self, make: Callable[[], Block]) -> tuple[EncodedBlock, Dropped, np.ndarray]:
         """The block, what it lost, and by table how many ids were present and unknown."""
         block = make()
-        if not len(block.places):  # There is no row to blame for a column's type.
-            block.table = text_schema(block.table.column_names).empty_table()
         parsed = self._parser.parse(block, self._spelling)
         columns = self.encoder.look_up(parsed.columns)
-        lists = [rows for _, rows in columns.by_table()[len(columns.ids) :]]
-        present, unknown = (
-            np.append(test(columns.ids).sum(axis=1), [test(rows).sum() for rows in lists])
-            for test in (lambda rows: rows != 0, lambda rows: rows == UNKNOWN_ROW)
-        )
+        tables = [columns.ids, *(rows[None] for rows in columns.lists())]
+        counts = np.hstack([[(rows != 0).sum(1), (rows == UNKNOWN_ROW).sum(1)] for rows in tables])
+        present, unknown = counts
         if self.source.is_delimited and self._parser.settings.decimal is None:
             self._refuse_thousands_points(block, columns.numbers)
         for table in np.flatnonzero((2 * unknown > present) & (unknown >= _TELLING_IDS)):
             self._refuse_respelled_ids(int(table), parsed)
-        kept = pa.table({name: self._keep(block, own) for name, own in self._kept.items()})
+        cells_kept = {name: self._keep(block, own) for name, own in self._kept.items()}
+        kept = pa.table(cells_kept) if cells_kept else _NOTHING_KEPT
         kept = kept.take(parsed.rows) if len(kept) > len(parsed.rows) else kept
-        counts = np.array([present, unknown], np.int64)
         encoded = EncodedBlock(parsed.columns, self.encoder.assemble(columns), kept)
         return encoded, parsed.dropped, counts
 

@@ -52,11 +52,11 @@ class Statistics:
         self, groups: Sequence[Group], columns: Sequence[str], rate: float, counts: Counts
     ) -> None:
         self.groups, self.rate, self.counts = groups, rate, counts
-        self._lines = [[columns.index(name) for name in group] for group in groups]
+        self._combine = KeyCombiner([[columns.index(name) for name in group] for group in groups])
 
     def values(self, keys: np.ndarray) -> np.ndarray:
         """From ids' keys [columns, rows] to [2 * groups, rows], in the order of `value_names`."""
-        found = self.counts.find(combined_keys(keys, self._lines))
+        found = self.counts.find(self._combine(keys))
         return as_values(found, self.rate).reshape(2 * len(self.groups), keys.shape[1])
 
 
@@ -64,15 +64,22 @@ def value_names(groups: Sequence[Group]) -> list[str]:
     return [f"{'*'.join(group)}:{kind}" for group in groups for kind in ("count", "rate")]
 
 
-def combined_keys(keys: np.ndarray, lines: Sequence[Sequence[int]], first: int = 0) -> np.ndarray:
-    """[groups, rows]. Group `n`'s key starts as `n + 1`, and takes each id's by `k * F + key`."""
-    combined = np.empty((len(lines), keys.shape[1]), np.uint64)
-    combined[:] = np.arange(first + 1, first + len(lines) + 1)[:, None]
-    for place in range(max(map(len, lines), default=0)):
-        longer = [n for n, group in enumerate(lines) if len(group) > place]
-        own = keys[[lines[n][place] for n in longer]]
-        combined[longer] = combined[longer] * np.uint64(KEY_FACTOR) + own
-    return combined
+class KeyCombiner:
+    """From keys [columns, rows] to [groups, rows], for groups given as lines of the keys.
+
+    Group `n`'s key starts as `first + n + 1`, and takes in each id's as `k * KEY_FACTOR + key`.
+    """
+
+    def __init__(self, groups: Sequence[Sequence[int]], first: int = 0) -> None:
+        powers = [KEY_FACTOR**n % 2**64 for n in range(4)]
+        width = max(map(len, groups))
+        self._lines = np.array([[*group, 0, 0][:width] for group in groups])
+        factors = [[*powers[len(group) - 1 :: -1], 0, 0][:width] for group in groups]
+        starts = [n * powers[len(group)] % 2**64 for n, group in enumerate(groups, first + 1)]
+        self._factors, self._starts = (np.array(a, np.uint64)[..., None] for a in (factors, starts))
+
+    def __call__(self, keys: np.ndarray) -> np.ndarray:
+        return (keys[self._lines] * self._factors).sum(axis=1) + self._starts
 
 
 def as_values(counts: np.ndarray, rate: float) -> np.ndarray:

@@ -16,7 +16,7 @@ from dlrm.errors import DlrmError
 
 _BAGS = (list, tuple, np.ndarray, Set)
 _ARROW_TYPES = {str: pa.string(), int: pa.int64(), float: pa.float64()}
-_NO_SETTINGS = DataConfig()
+_NO_SETTINGS, _FEW_ROWS = DataConfig(), 16
 
 
 def to_table(rows: Any, settings: DataConfig = _NO_SETTINGS) -> pa.Table:
@@ -65,7 +65,13 @@ def merge_spellings(table: pa.Table) -> pa.Table:
 def _from_rows(rows: Sequence[Mapping[Any, Any]], settings: DataConfig) -> pa.Table:
     layouts = dict.fromkeys(map(tuple, rows))
     names = dict.fromkeys(name for keys in layouts or [settings.feature_columns()] for name in keys)
-    columns = [_column(str(name), [row.get(name) for row in rows], settings) for name in names]
+    cells = [row.get(name) for name in names for row in rows] if len(rows) < _FEW_ROWS else [()]
+    # A request's cost is in its calls, so its cells become one array. `hex_ids` needs their types.
+    if set(map(type, cells)) <= {*_ARROW_TYPES, NoneType} and not settings.hex_ids:
+        text = _spelled(cells)
+        columns = [text.slice(n * len(rows), len(rows)) for n in range(len(names))]
+    else:
+        columns = [_column(str(name), [row.get(name) for row in rows], settings) for name in names]
     table = pa.table(columns, names=list(map(str, names)))
     if len(layouts) < 2:
         return table
@@ -180,11 +186,13 @@ def _is_missing(value: object) -> bool:
 
 
 def _spelled(values: Iterable[Any]) -> pa.Array:
-    return pa.array(map(spell, values), pa.string())
+    return pa.array(list(map(spell, values)), pa.string())
 
 
 def spell(value: object) -> str | None:
     """A Python value as a text file would hold it."""
+    if type(value) is str:
+        return value
     if isinstance(value, bytes):
         return value.decode(errors="backslashreplace")
-    return value if type(value) is str else None if (own := _plain(value)) is None else str(own)
+    return None if (own := _plain(value)) is None else str(own)

@@ -160,7 +160,7 @@ class Source:
         block = reader.parse(chunks)
         block.check_readable(self.settings.skip_bad_rows)
         table = block.table
-        own = match_columns(chunks[0].file.name, table.column_names, columns, required=False)
+        own = match_columns(chunks[0].file.name, table.schema.names, columns, required=False)
         if block.unreadable or any(own.get(name) != name for name in columns):
             cells = {n: table[own[n]] if n in own else _from_paths(block, n) for n in columns}
             block.table = pa.table(cells)

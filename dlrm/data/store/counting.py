@@ -12,9 +12,9 @@ from dlrm.data.encode.numeric import Scale, fit_scale
 from dlrm.data.encode.statistics import (
     Counts,
     Group,
+    KeyCombiner,
     Statistics,
     as_values,
-    combined_keys,
     value_names,
 )
 from dlrm.data.encode.vocabulary import RESERVED_ROWS, number_keys
@@ -59,7 +59,7 @@ def count_groups(
 
     def count(n: int) -> tuple[np.ndarray, np.ndarray]:
         lines = [columns.index(name) for name in groups[n]]
-        places, keys = number_keys(combined_keys(rows.keys, [lines], n)[0])
+        places, keys = number_keys(KeyCombiner([lines], n)(rows.keys)[0])
         sides = places + len(keys) * ~trains
         counts = sums(sides, rows.labels, 2 * len(keys)).reshape(2, len(keys), 2)
         if base:  # Where rows come again, the base's counts hold their labels.
@@ -110,5 +110,5 @@ def sums(places: np.ndarray, values: np.ndarray, size: int = 0) -> np.ndarray:
 
 def in_own_fold(places: np.ndarray, folds: np.ndarray, values: np.ndarray) -> np.ndarray:
     """[rows, 2]: the `sums` of each row's place, within its own fold."""
-    cells = number_keys(combined_keys(np.array([folds, places], np.uint64), [[1, 0]])[0])[0]
+    cells = number_keys(KeyCombiner([[0, 1]])(np.array([places, folds], np.uint64))[0])[0]
     return sums(cells, values)[cells]

@@ -1,5 +1,6 @@
 """From raw files to a store: infer the schema, parse, split, fit the encoder, encode."""
 
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -25,6 +26,7 @@ from dlrm.data.schema.settings import for_resuming, for_retraining, refuse_contr
 from dlrm.data.store.fit import Fitted, fit_encoders
 from dlrm.data.store.format_1 import rows_learned
 from dlrm.data.store.leaks import refuse_leaks
+from dlrm.data.store.sharing import SharedSpill
 from dlrm.data.store.spill import Log, Spill, version
 from dlrm.data.store.split import Split
 from dlrm.data.store.store import ENCODERS, LOCK, MANIFEST, SPLITS, Store, is_store, seal
@@ -37,12 +39,17 @@ _MOST_NOTES = 20
 
 
 def prepare(
-    config: Config, out: Path, base: Encoder | None = None, resumed: Encoder | None = None
+    config: Config,
+    out: Path,
+    base: Encoder | None = None,
+    resumed: Encoder | None = None,
+    shared: bool = False,
 ) -> Store:
     """The store for `config.data`, written into `out` unless it is already there and whole.
 
     With `base`, its features stay as they are, and its ids keep their rows. `resumed` is the
-    encoder of a run that is to go on: one of format 1 gets the very rows that it had.
+    encoder of a run that is to go on: one of format 1 gets the very rows that it had. If `shared`,
+    other hosts may be `helping_to_prepare`.
     """
     if _names_store(config):
         return _open_given(config, base)
@@ -53,7 +60,7 @@ def prepare(
         except DamagedDataError as error:
             log.warning("%s: preparing it again", str(error).partition(". Delete")[0])
     with _claimed(out):
-        preparation.write(out)
+        preparation.write(out, SharedSpill if shared else Spill)
     return Store.open(out, verify=False)
 
 
@@ -151,9 +158,9 @@ class _Preparation:
             return self._signature(self.settings) in read_manifest(out / MANIFEST)["signatures"]
         return False
 
-    def write(self, out: Path) -> None:
+    def write(self, out: Path, new_spill: type[Spill]) -> None:
         """An older store in `out` stays whole until the last step."""
-        schema, history, spill, train = self._parse(out / "parts")
+        schema, history, spill, train = self._parse(out / "parts", new_spill)
         if (
             self.resumed and schema.settings.statistics == "auto"
         ):  # Another host may round otherwise.
@@ -190,6 +197,7 @@ class _Preparation:
         content |= {"notes": self.notes + notes, "base": self.base and self.base.lineage()}
         seal(out, encoder, content | {"signatures": signatures})
         remove(out / "parts")
+        shutil.rmtree(out / "shared", ignore_errors=True)  # A helper may still be writing.
 
     def _learned_in_format_1(self, spill: Spill, log: Log) -> Sketch:
         folder = Path(self.config.training.init_from or "", "store")
@@ -233,7 +241,7 @@ class _Preparation:
             twice
         )
 
-    def _parse(self, folder: Path) -> tuple[Schema, History, Spill, Log]:
+    def _parse(self, folder: Path, new_spill: type[Spill]) -> tuple[Schema, History, Spill, Log]:
         settings, base = self.settings, self.base
         named = [*stated_columns(settings), *settings.features]
         expected = named if settings.label else CRITEO_COLUMNS
@@ -244,9 +252,16 @@ class _Preparation:
             schema = inference.schema() if inference else Schema(with_date_orders(settings, source))
             _check_dense(self.config.inputs, schema.settings)
             history = (base and base.history) or History(schema.unhashed)
-            spill = Spill(folder, schema.settings, self._hash_sizes(schema), history.unhashed, base)
+            spill = new_spill(
+                folder, schema.settings, self._hash_sizes(schema), history.unhashed, base
+            )
             with suppress(SchemaMismatch):
-                return schema, history, spill, spill.add(source, inference)
+                return (
+                    schema,
+                    history,
+                    spill,
+                    spill.add(source, inference.reconsider if inference else None),
+                )
 
     def _hash_sizes(self, schema: Schema) -> dict[str, int]:
         settings = schema.settings

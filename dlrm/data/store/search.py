@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from dlrm.config import DataConfig
-from dlrm.data.encode.statistics import PRIOR_ROWS, combined_keys
+from dlrm.data.encode.statistics import PRIOR_ROWS, KeyCombiner
 from dlrm.data.encode.vocabulary import number_keys
 from dlrm.data.read.names import match_columns
 from dlrm.data.store.counting import BUDGET, KeyedRows, in_own_fold, read_keys, sums
@@ -49,6 +49,8 @@ class _Search:
 
     def __init__(self, rows: KeyedRows, share_of_log: float) -> None:
         self._rows, self._rare_rows = rows, max(_RARE_ROWS * share_of_log, 4)
+        # The more rows the model has beyond these, the more it learns without help.
+        self._least_score = _LEAST_SCORE - math.log(share_of_log, 3)
         self._errors = rows.labels - rows.labels.mean()
         self._distinct: dict[Lines, int] = {}
 
@@ -75,7 +77,7 @@ class _Search:
         [groups, rows]: whether those are few."""
 
         def values(group: Lines) -> np.ndarray:
-            places, keys = number_keys(combined_keys(self._rows.keys, [group])[0])
+            places, keys = number_keys(KeyCombiner([group])(self._rows.keys)[0])
             self._distinct[group] = len(keys)
             own = in_own_fold(places, self._rows.folds, self._errors)
             count, total = (sums(places, self._errors)[places] - own).T.astype(np.float32)
@@ -101,7 +103,7 @@ class _Search:
             for n in np.argsort(-scores, kind="stable")
             if are_sparse[n] and self._adds_values(groups[n])
         ]
-        return [groups[n] for n in ranked if scores[n] > _LEAST_SCORE]
+        return [groups[n] for n in ranked if scores[n] > self._least_score]
 
     def _adds_values(self, group: Lines) -> bool:
         """A video's author adds nothing to the video."""

@@ -1,6 +1,7 @@
 """Parsed rows on disk, in parts of whole files. A rerun keeps these, being most of the work."""
 
 import functools
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -20,7 +21,7 @@ from dlrm.data.read.block import Block
 from dlrm.data.read.files import File
 from dlrm.data.read.source import Source
 from dlrm.data.schema.column_parsers import buffers
-from dlrm.data.schema.infer import Inference, stated_columns, with_date_orders
+from dlrm.data.schema.infer import stated_columns, with_date_orders
 from dlrm.data.threads import map_ahead
 from dlrm.durable import checksum, remove
 from dlrm.formats import FORMAT
@@ -28,6 +29,10 @@ from dlrm.formats import FORMAT
 PART_BYTES = 64 << 20
 _FILES = ("columns", "hashes", "ids")
 _ENTRY = pa.schema({"key": pa.uint64(), "id": pa.large_string()})
+
+ParsedBlock = tuple[Columns, np.ndarray, Dropped]
+"""With its rows' hashes."""
+Reconsider = Callable[[str, Block], None]
 
 
 @dataclass
@@ -73,7 +78,7 @@ class Spill:
         unhashed: Sequence[str],
         base: Encoder | None,
     ) -> None:
-        self.folder, self.settings, self.hashed = folder, settings, hashed
+        self.folder, self.settings, self.hashed, self.unhashed = folder, settings, hashed, unhashed
         self.tables = list(id_tables(settings))
         self.dictionaries = [Dictionary() for _ in self.tables]
         for table, dictionary in enumerate(self.dictionaries if base else []):
@@ -85,32 +90,55 @@ class Spill:
         keys = settings.model_dump(mode="json", exclude={"train", "valid"})
         self._signature = signature(FORMAT, keys, hashed, unhashed, base and base.digest().hex())
 
-    def add(self, source: Source, inference: Inference | None = None) -> Log:
-        """With the `inference` that the settings came from, surprising cells are put to it."""
-        parser = Parser(with_date_orders(self.settings, source), labelled=True, with_users=True)
-        spelling = source.match(parser.wanted, in_each_file=[self.settings.label or ""])
-        source.refuse_renamed(parser.wanted, stated_columns(self.settings))
-        code = functools.partial(self._code, parser, spelling, inference)
-        times: list[list[float] | None] = [[] for _ in self.settings.timestamps]
-        log = Log(self.folder, dropped=Dropped(source.titles()), times=times)
-        parts = source.parts(PART_BYTES)
+    def add(self, source: Source, reconsider: Reconsider | None = None) -> Log:
+        """`reconsider` hears of surprising cells, where the settings came from a sample."""
+        settings, parts = with_date_orders(self.settings, source), source.parts(PART_BYTES)
+        parse, log = self._parser(settings, source, reconsider), self._empty_log(source.titles())
+        self.offer(parts, settings)
         with tqdm(unit=" rows", unit_scale=True, disable=None, leave=False) as bar:
-            for part in parts:
+            for number, part in enumerate(parts):
                 self._signature = signature(self._signature, [version(f) for f, _ in part.inputs])
-                folder = self.folder / self._signature
-                if restored := self._restore(folder):
+                self._used.add(folder := self.folder / self._signature)
+                if restored := self.restore(folder):
                     log = restored
-                    self._used.add(folder)
                     continue
                 # Ids get their places in the order that threads meet them, so later parts are void.
-                for stale in set(self.folder.glob("*")) - self._used:
+                for stale in {folder} | set(self.folder.glob("*")) - self._used:
                     remove(stale)
-                self._used.add(folder)
                 sizes = list(map(len, self.dictionaries))
-                _write(folder, map_ahead(code, part.blocks([*spelling.values()])), log, bar)
+                _write(folder, self.parsed_elsewhere(number) or parse(part), log, bar.update)
                 if part is not parts[-1]:
                     self._keep(folder, sizes, log)
         return log
+
+    def parse_alone(self, source: Source, reconsider: Reconsider) -> None:
+        """Leaves one part in `folder / "part"`, for another spill to `restore`."""
+        log, blocks = (
+            self._empty_log(Counter()),
+            self._parser(self.settings, source, reconsider)(source),
+        )
+        _write(self.folder / "part", blocks, log, lambda _: None)
+        self._keep(self.folder / "part", [0] * len(self.tables), log)
+
+    def offer(self, parts: Sequence[Source], settings: DataConfig) -> None:
+        """For a spill that has helpers, as is `parsed_elsewhere`."""
+
+    def parsed_elsewhere(self, number: int) -> Iterator[ParsedBlock] | None:
+        return None
+
+    def _empty_log(self, titles: Counter[str]) -> Log:
+        return Log(
+            self.folder, dropped=Dropped(titles), times=[[] for _ in self.settings.timestamps]
+        )
+
+    def _parser(
+        self, settings: DataConfig, source: Source, reconsider: Reconsider | None
+    ) -> Callable[[Source], Iterator[ParsedBlock]]:
+        parser = Parser(settings, labelled=True, with_users=True)
+        spelling = source.match(parser.wanted, in_each_file=[settings.label or ""])
+        source.refuse_renamed(parser.wanted, stated_columns(settings))
+        code = functools.partial(self._code, parser, spelling, reconsider)
+        return lambda part: map_ahead(code, part.blocks([*spelling.values()]))
 
     def keys(self, table: int, places: np.ndarray) -> np.ndarray:
         """The keys of a table's ids. A hashed table's are lost, and read as missing."""
@@ -122,14 +150,10 @@ class Spill:
         self,
         parser: Parser,
         spelling: Mapping[str, str],
-        inference: Inference | None,
+        reconsider: Reconsider | None,
         make_block: Callable[[], Block],
-    ) -> tuple[Columns, np.ndarray, Dropped]:
+    ) -> ParsedBlock:
         from dlrm.kernels import ids
-
-        def reconsider(name: str) -> None:
-            if inference:
-                inference.reconsider(name, block)
 
         def number(table: int, keys: np.ndarray, out: np.ndarray) -> None:
             if size := self.hashed.get(self.tables[table]):
@@ -138,9 +162,10 @@ class Spill:
                 out[:] = self.dictionaries[table].add(keys, parsed.text_of(table))
 
         block = make_block()
-        parsed = parser.parse(block, spelling, reconsider)
-        for name in self._surprises(parsed) if inference else []:
-            reconsider(name)
+        parsed = parser.parse(block, spelling, lambda name: reconsider and reconsider(name, block))
+        if reconsider:
+            for name in self._surprises(parsed):
+                reconsider(name, block)
         hashes = row_hashes(parsed.columns, self._in_hashes)
         return parsed.columns.renumbered(number), hashes, parsed.dropped
 
@@ -161,7 +186,7 @@ class Spill:
         content = vars(log) | {"folder": None, "dropped": vars(log.dropped)}
         write_manifest(folder / "part.json", {"log": content, "check": _check(folder)})
 
-    def _restore(self, folder: Path) -> Log | None:
+    def restore(self, folder: Path) -> Log | None:
         if not (folder / "part.json").exists():
             return None
         content = read_manifest(folder / "part.json")
@@ -185,7 +210,7 @@ def _check(folder: Path) -> str:
 
 
 def _write(
-    folder: Path, blocks: Iterator[tuple[Columns, np.ndarray, Dropped]], log: Log, bar: tqdm
+    folder: Path, blocks: Iterator[ParsedBlock], log: Log, on_rows: Callable[[int], object]
 ) -> None:
     folder.mkdir(parents=True)
     count = 0
@@ -200,7 +225,7 @@ def _write(
             log.clicks += int(np.count_nonzero(columns.labels))
             log.dropped.add(dropped)
             log.times = [_extend(*pair) for pair in zip(log.times, columns.seconds, strict=True)]
-            bar.update(len(hashes))
+            on_rows(len(hashes))
     log.parts.append((folder.name, count))
 
 
