@@ -31,6 +31,7 @@ CASES = {
         "model.dim": 10,
     },
     "cross": {"model.interaction": "cross", "model.cross_rank": 4, "optimizer.table_lr": 2},
+    "ensemble, wide": {"model.members": 3, "model.wide_inputs": 2, "model.first_order": True},
 }
 
 

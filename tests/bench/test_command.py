@@ -10,6 +10,7 @@ from dlrm.bench.plan import Plan
 from dlrm.bench.sweep import benchmark
 from dlrm.cli import main
 from dlrm.config import load_config
+from dlrm.data import generate
 from dlrm.memory import report
 
 KAGGLE = "configs/bench/kaggle.yaml"
@@ -52,6 +53,16 @@ def test_each_system_is_timed_in_each_mode_and_batch_size(output, tmp_path):
         if row["system"] == "dlrm":
             assert 0.2 < row["zero_activations"] < 0.8
     assert plot.read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_peers_time_the_default_model_of_a_small_log(tmp_path, capsys):
+    generate(log := tmp_path / "log.tsv", 300)
+    flags = "--against pytorch,floor --batch-size 8 --seconds 0.01 --json --set kernels=reference"
+    with pytest.raises(SystemExit) as ended:
+        main(["bench", "--train", str(log), "--label", "label", "--device", "cpu", *flags.split()])
+    assert not ended.value.code
+    rows = json.loads(capsys.readouterr().out)
+    assert [row["system"] for row in rows] == ["dlrm", "pytorch", "floor"] * 2
 
 
 def test_two_sharded_processes_send_what_the_memory_report_projects():

@@ -39,7 +39,8 @@ def test_sparse_gradients_of_different_lengths_are_averaged_by_dense_collectives
 @pytest.mark.parametrize("mode", ["train", "predict"])
 def test_the_floor_multiplies_exactly_as_much_as_the_mlps_do(mode):
     shape = InputShape(5, (TableShape("a", 9), TableShape("b", 4)))
-    config = load_config(overrides={"kernels": "reference", "model.interaction": "cat"})
+    model = {"model.interaction": "cat", "model.members": 2, "model.wide_inputs": 3}
+    config = load_config(overrides={"kernels": "reference"} | model)
     world = World(torch.device("cpu"))
     batch = SyntheticBatches(shape, world.device, 0).draw(7)
     floor = Floor(Replica(Model(shape, config), world), {mode: torch.float32})

@@ -26,8 +26,11 @@ class Floor(System):
         if replica.model.config.model.network:
             raise UnsupportedError("it knows only the built-in network's products")
         self.world, self.kernels, self.dtypes = replica.world, replica.kernels, dtypes
-        layers = [layer for layer in replica.model.modules() if isinstance(layer, Linear)]
-        self.sizes = [(layer.inputs, layer.outputs) for layer in layers]
+        self.sizes = [
+            (layer.inputs, layer.outputs, name.endswith(("bottom/fc1", "wide")))
+            for name, layer in replica.model.named_layers().items()
+            if isinstance(layer, Linear)
+        ]
         self._runner = functools.lru_cache(maxsize=1)(self._build_runner)
 
     def work(self, mode: Mode, batch: Batch, variant: str | None = None) -> Work:
@@ -40,14 +43,14 @@ class Floor(System):
         matrix = functools.partial(torch.randn, dtype=dtype, device=device)
         forward: list[Matmul] = []
         backward: list[Matmul] = []
-        for inputs, outputs in self.sizes:
+        for inputs, outputs, reads_data in self.sizes:
             # As wide as the kernels pad it: cuBLAS is far slower on rows that are not aligned.
             no_rows = torch.empty(0, inputs, device=device)
             inputs = self.kernels.cast_parameters(no_rows, None, dtype)[0].shape[1]
             x, y = matrix(samples, inputs), matrix(samples, outputs)
             weight = matrix(outputs, inputs)
             if mode == "train":
-                if forward:  # The first layer's input is data, which needs no gradient.
+                if not reads_data:  # Data needs no gradient.
                     backward.append((y, weight, torch.empty_like(x)))
                 backward.append((y.T, x, torch.empty_like(weight)))
             forward.append((x, weight.T, y))

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from dlrm.model import DLRMNetwork, Features, Linear, Model
+from dlrm.model.ensemble import Ensemble
 from dlrm.model.fused import FusedModule
 
 
@@ -32,16 +33,18 @@ class Network(nn.Module):
     It has the layers of `model` under the same names, so that it can take the same weights.
     """
 
-    def __init__(self, model: Model, device: torch.device) -> None:
+    def __init__(self, model: Model, device: torch.device, member: nn.Module | None = None) -> None:
         super().__init__()
-        ours, self.settings = model.network, model.config.model
+        ours, self.settings = member or model.network, model.config.model
         assert isinstance(ours, DLRMNetwork)
         self.is_dot = self.settings.interaction_for(len(model.shape.tables)) == "dot"
         self.bottom, self.interaction, self.top = map(
             _stock_layers, (ours.bottom, ours.interaction, ours.top)
         )
-        if ours.first_order is not None:
-            self.first_order = nn.Linear(ours.first_order.inputs, 1, bias=False)
+        self.first_order, self.wide = (
+            None if layer is None else nn.Linear(layer.inputs, layer.outputs, bias=False)
+            for layer in (ours.first_order, ours.wide)
+        )
         vectors = len(model.shape.tables) + 1
         left, right = torch.tril_indices(vectors, vectors, self.settings.itself - 1)
         self.pairs = (left * vectors + right).to(device)  # As a buffer, DDP would broadcast it.
@@ -61,8 +64,10 @@ class Network(nn.Module):
             for down, up in zip(layers[::2], layers[1::2], strict=True):
                 x = torch.addcmul(x, x0, up(down(x)))
         logits = self._mlp(self.top, x)
-        if self.settings.first_order:
+        if self.first_order is not None:
             logits = logits + self.first_order(bags.flatten(1))
+        if self.wide is not None:
+            logits = logits + self.wide(dense[:, -self.wide.in_features :])
         return logits.squeeze(1).float()
 
     def _mlp(self, layers: nn.ModuleDict, x: Tensor) -> Tensor:
@@ -72,6 +77,30 @@ class Network(nn.Module):
             if self.settings.dropout:
                 x = functional.dropout(x, self.settings.dropout, self.training)
         return last(x)
+
+
+class EnsembleNetwork(Network):
+    """The members' mean logits [samples], or in training all: [samples, members]."""
+
+    def __init__(self, model: Model, device: torch.device) -> None:
+        super().__init__(model, device)
+        assert isinstance(model.network, Ensemble)
+        self.others = []
+        for name in model.network.names:
+            self.others.append(Network(model, device, model.network.get_submodule(name)))
+            self.add_module(name, self.others[-1])
+
+    def forward(self, dense: Tensor, bags: Tensor) -> Tensor:
+        first, *rest = bags.split(self.settings.dim, 2)
+        others = [member(dense, part) for member, part in zip(self.others, rest, strict=True)]
+        each = torch.stack([super().forward(dense, first), *others], 1)
+        return each if self.training else each.mean(1)
+
+
+def stock_network(model: Model, device: torch.device) -> nn.Module:
+    if model.config.model.network is not None:
+        return OwnNetwork(model)
+    return (EnsembleNetwork if isinstance(model.network, Ensemble) else Network)(model, device)
 
 
 def _stock_layers(block: nn.Module) -> nn.ModuleDict:

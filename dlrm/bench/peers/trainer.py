@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from dlrm.batch import Batch
-from dlrm.bench.peers.network import Network, OwnNetwork
+from dlrm.bench.peers.network import stock_network
 from dlrm.bench.plan import Mode
 from dlrm.bench.system import System, UnsupportedError
 from dlrm.parallel.replica import Replica
@@ -29,8 +29,7 @@ class Trainer(System):
         if not model.shape.tables:
             raise UnsupportedError("the model has no tables")
         self.shape, self.config, self.world, self.dtypes = model.shape, model.config, world, dtypes
-        is_own = model.config.model.network is not None
-        self.network = OwnNetwork(model) if is_own else Network(model, world.device)
+        self.network = stock_network(model, world.device)
         settings, parameters = model.config.optimizer, self.network.parameters()
         lr, self.table_lr = settings.rates
         # Torch's Adagrad is fused on CPUs only.
@@ -85,6 +84,8 @@ class Trainer(System):
         return train if mode == "train" else predict
 
     def _summed_loss(self, logits: Tensor, labels: Tensor) -> Tensor:
+        if logits.dim() > labels.dim():  # Each member of an ensemble has its own loss.
+            labels = labels[:, None].expand_as(logits)
         if self.config.model.loss == "mse":
             return functional.mse_loss(logits.sigmoid(), labels, reduction="sum")
         return functional.binary_cross_entropy_with_logits(logits, labels, reduction="sum")
