@@ -31,6 +31,7 @@ Rows = Any
 """A path or glob, an Arrow table, a pandas or Polars frame, a dict of columns, or rows as dicts."""
 
 _BURST_BYTES = 1 << 25
+_SCALARS = {str, int, float, bool, type(None)}
 
 
 def default_batch_size(device: torch.device) -> int:
@@ -57,6 +58,10 @@ class Predictor:
 
         In a dict of columns a lone value stands for a whole column, so a dict of those is one row.
         """
+        if isinstance(rows, dict) and set(map(type, rows.values())) <= _SCALARS:
+            # One row says nothing about the share of unknown ids, so it need not count them.
+            logits = self.score(self.encoder.encode_rows([rows]), batch_size)
+            return self.outputs(logits)["probability"]
         blocks = [logits for logits, _, _ in self.scan(rows, batch_size=batch_size)]
         logits = torch.cat([torch.empty(0, dtype=torch.float32), *blocks])
         return self.outputs(logits)["probability"]

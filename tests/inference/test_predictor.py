@@ -125,7 +125,9 @@ def test_requests_from_new_users_are_noted_once(trained, caplog):
     model = dlrm.load(trained)
     with caplog.at_level("INFO", "dlrm"):
         for user in range(50):
-            model.predict({"user": f"new{user}", "item": f"i{user}", "price": 1, "tags": "a"})
+            model.predict(
+                {"user": f"new{user}", "item": ["i1", f"i{user}"], "price": 1, "tags": "a"}
+            )
     assert caplog.text.count("most ids are unknown in user") == 1 and len(caplog.records) == 2
 
 

@@ -58,6 +58,7 @@ class Encoder:
         self._numbers, self._times = Scales(scales[:numeric]), Scales(scales[numeric:columns])
         self._counted = Scales(scales[columns:])
         self._cycles = [kind for kind in _CYCLES if kind in settings.timestamp_tables]
+        self._parser = Parser(settings, labelled=False)
         self._singles = len(single_tables(settings))
         derived = [
             IdTable(f"{scale.name}:bucket", len(scale.edges or []) + 2, False)
@@ -106,7 +107,8 @@ class Encoder:
     def encode_rows(self, rows: Any) -> Batch:
         """Rows in memory, in any form that `predict` takes, as one batch."""
         source = Source.of(rows, self.settings, self.settings.feature_columns())
-        parser = Parser(with_date_orders(self.settings, source), labelled=False)
+        settings = with_date_orders(self.settings, source)
+        parser = self._parser if settings is self.settings else Parser(settings, labelled=False)
         spelling = source.match(parser.wanted)
         parsed = [parser.parse(make(), spelling) for make in source.blocks([*spelling.values()])]
         for note in (note for each in parsed for note in each.dropped.notes(MENDED)):

@@ -27,6 +27,8 @@ class Rows(NamedTuple):
 
     @classmethod
     def joined(cls, blocks: Sequence[Rows]) -> Rows:
+        if len(blocks) == 1:
+            return blocks[0]
         arrays: list[Any] = [
             a[0] if a[0] is None else np.concatenate(a) for a in zip(*blocks, strict=True)
         ]

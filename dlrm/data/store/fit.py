@@ -1,5 +1,6 @@
 """Fits an encoder to the training rows alone, and then one that knows the held-out ids too."""
 
+import threading
 import unicodedata
 from collections import Counter
 from typing import NamedTuple
@@ -176,6 +177,7 @@ class _Census:
         self.ids = [0] * len(spill.tables)
         self.counts = [np.zeros((len(each), 2), np.int64) for each in spill.dictionaries]
         """For each table, its ids' counts in the training rows and in the held-out rows."""
+        locks = [threading.Lock() for _ in spill.tables]
         width = max(len(settings.numeric) + len(settings.timestamps), 1)
         rate = min(_SAMPLE_ROWS, _SAMPLE_CELLS // width) / split.log.rows
 
@@ -184,12 +186,13 @@ class _Census:
             sides = np.where(fates.train, 0, np.where(fates.held_out, 1, -1)).astype(np.int8)
             for n, (lengths, places) in enumerate(columns.by_table()):
                 own = sides if lengths is None else sides.repeat(lengths)
-                self.ids[n] += int(np.count_nonzero(own == 0))
-                if spill.tables[n] not in spill.hashed:
-                    ids.tally(places, own, self.counts[n])
+                with locks[n]:
+                    self.ids[n] += int(np.count_nonzero(own == 0))
+                    if spill.tables[n] not in spill.hashed:
+                        ids.tally(places, own, self.counts[n])
             return block
 
-        for columns, (numbers, train, held_out, *_) in map_ahead(count, split.blocks(), threads=1):
+        for columns, (numbers, train, held_out, *_) in map_ahead(count, split.blocks()):
             self.rows += int(train.sum())
             self.held_out += int(held_out.sum())
             self.clicks += int(np.count_nonzero(columns.labels[train]))
