@@ -91,7 +91,7 @@ class TrainingConfig(Section):
     log_every_steps: PositiveInt = 50
     """Steps between points on the training curve, and between checks for divergence."""
     precision: Literal["auto"] | Precision = "auto"
-    """What the model computes in. `auto` is bf16 on a GPU that has it, and otherwise fp32."""
+    """What the model computes in. `auto` is bf16 where it is faster, and a run keeps its choice."""
     init_from: str | None = None
     """A run whose model and encoder this one starts from."""
     profile: bool = False

@@ -8,7 +8,7 @@ from dlrm.model.interactions import Cat, Cross, Dot
 from dlrm.model.mlp import MLP, Linear
 from dlrm.model.model import DLRM, Model
 from dlrm.model.networks import NetworkClass, check_network, import_network, with_network
-from dlrm.model.precision import DTYPES, compute_dtype, float32_defaults
+from dlrm.model.precision import DTYPES, compute_dtype, float32_defaults, resolve_precision
 
 __all__ = [
     "DLRM",
@@ -29,5 +29,6 @@ __all__ = [
     "compute_dtype",
     "float32_defaults",
     "import_network",
+    "resolve_precision",
     "with_network",
 ]

@@ -51,7 +51,7 @@ def run_job(world: World, job: dict[str, Any]) -> dict[str, Any]:
         with helping_to_prepare(run.store) if helps else nullcontext(), world.heartbeat():
             if world.is_leader:
                 stack.enter_context(run.claimed())
-                found = set_up(run, config, network, job["saved_settings"], shared)
+                found = set_up(run, config, network, job["saved_settings"], shared, world.device)
         config, store_path, saved, base = _shared(world, found)
         store = Store.open(store_path, verify=False)  # Rank 0 has.
         check_ranks_agree(world, {"the data": store.fingerprint})

@@ -5,6 +5,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch
+
 from dlrm.checkpoint import Checkpoint, RunFolder
 from dlrm.checkpoint.migrations import with_defaults_of_run
 from dlrm.checkpoint.snapshot import ALL_PARTS
@@ -12,7 +14,7 @@ from dlrm.config import Config, load_config, refuse_unused_keys, resolve_default
 from dlrm.data import RETRAINING_KEYS, Encoder, Store, is_current, is_store, prepare
 from dlrm.durable import discard, remove
 from dlrm.errors import DlrmError
-from dlrm.model import NetworkClass, check_network, with_network
+from dlrm.model import NetworkClass, check_network, resolve_precision, with_network
 from dlrm.notes import log_note
 from dlrm.training.resume import check_same_settings
 from dlrm.training.retraining import inherit
@@ -34,6 +36,7 @@ def set_up(
     network: NetworkClass,
     saved_settings: list[dict[str, Any]],
     shared: bool,
+    device: torch.device,
 ) -> Setup:
     """`saved_settings` are those of the run's config that this job was started from, if any.
 
@@ -56,7 +59,7 @@ def set_up(
         store = prepare(config, folder, known, resumed, shared)
         accepted = saved_settings + [other.flatten() for other in earlier]
         refuse_unused_keys(config, store.encoder.shape.dense, has_data=True, saved=accepted)
-        config = _resolved(config, store)
+        config = resolve_precision(_resolved(config, store), device, earlier[0] if saved else None)
         if config.training.stop_on == "user_auc" and not store.encoder.settings.user:
             raise DlrmError("training.stop_on=user_auc needs the users' column in data.user")
         if saved:

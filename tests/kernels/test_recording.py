@@ -5,7 +5,7 @@ from dlrm.batch import Batch, InputShape, TableShape
 from dlrm.config import load_config
 from dlrm.errors import DlrmError
 from dlrm.kernels.cpu.recording import CpuRecorder
-from dlrm.model import DLRM, Model
+from dlrm.model import DLRM, DTYPES, Model
 from dlrm.parallel.graphs import WARM_UP_CALLS, Replayer
 from dlrm.parallel.replica import Replica
 from dlrm.parallel.world import World
@@ -17,6 +17,7 @@ VARIANTS = [
     {"model.interaction": "cross", "model.dropout": 0.3, "optimizer.warmup_steps": 9},
     {"model.interaction": "cat", "model.loss": "mse", "tables.pooling": "mean"},
     {"tables.dtype": "bf16", "optimizer.name": "rowwise_adagrad"},
+    {"training.precision": "bf16", "model.dropout": 0.3},
 ]
 
 
@@ -38,6 +39,7 @@ def replayer(function):
 
 def new_step(variant):
     model = Model(SHAPE, load_config(overrides=variant))
+    model.compute_dtype = DTYPES[variant.get("training.precision", "fp32")]
     step = Step(Replica(model, World(torch.device("cpu"))))
     torch.manual_seed(0)
     for weights in step.replica.flat.weights, model.tables.weight:

@@ -14,7 +14,12 @@ from dlrm.kernels.allocation import zeros
 
 _CPU = torch.device("cpu")
 _MIN_POOLED_BYTES, _MAX_POOLED_BYTES = 1 << 15, 1 << 28
-_NUMPY_DTYPES = {torch.float32: np.float32, torch.int32: np.int32, torch.int64: np.int64}
+_NUMPY_DTYPES = {
+    torch.float32: np.float32,
+    torch.int16: np.int16,
+    torch.int32: np.int32,
+    torch.int64: np.int64,
+}
 
 _free_blocks: dict[int, list[np.ndarray]] = collections.defaultdict(list)
 _thread_state = threading.local()
@@ -32,6 +37,8 @@ class _PooledArray(np.ndarray):
 
 def empty(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
     """Like `torch.empty`. A large tensor's memory returns to a pool once nothing refers to it."""
+    if dtype is torch.bfloat16:  # NumPy has no such type.
+        return empty(*shape, dtype=torch.int16).view(dtype)
     size = math.prod(shape) * dtype.itemsize
     if 0 < size < _MIN_POOLED_BYTES:
         return torch.from_numpy(np.empty(shape, _NUMPY_DTYPES[dtype]))

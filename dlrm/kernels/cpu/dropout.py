@@ -1,8 +1,10 @@
 """Dropout, and the counter-based random bits that stochastic rounding also uses."""
 
 import numpy as np
+import torch
 from torch import Tensor
 
+from dlrm.kernels.cpu.bf16 import converted
 from dlrm.kernels.cpu.buffers import empty
 from dlrm.kernels.cpu.launch import Kernel, Pointer, inlined, thread_range
 
@@ -35,6 +37,6 @@ def _dropout(
 
 
 def dropout(x: Tensor, rate: float, key: Tensor, first_sample: int) -> Tensor:
-    y = empty(*x.shape)
-    _dropout(x.numel(), y, x.contiguous(), *x.shape, float(rate), key, first_sample)
-    return y
+    y, values = empty(*x.shape), converted(x.contiguous(), torch.float32)
+    _dropout(x.numel(), y, values, *x.shape, float(rate), key, first_sample)
+    return converted(y, x.dtype)

@@ -138,6 +138,6 @@ def lookup(
 ) -> Tensor:
     offsets, bags = bag_layout(rows, offsets)
     dim = weight.shape[1]
-    sums = empty(bags, dim)
+    sums = empty(bags, dim, dtype=dtype)
     _lookup(rows.numel() * dim // 2, sums, weight, scales, dim, rows.contiguous(), offsets, bags)
-    return sums if dtype is torch.float32 else sums.to(dtype)
+    return sums

@@ -5,7 +5,6 @@ the result then adds up only those rows of the right matrix that the mask picks,
 stays in the L1 cache. Tiles with few zeros take a dense product.
 """
 
-import torch
 from torch import Tensor
 
 from dlrm.kernels.cpu.buffers import scratch
@@ -26,6 +25,7 @@ from dlrm.kernels.cpu.simd import (
     trailing_zeros,
     where_positive,
 )
+from dlrm.kernels.instructions import HAS_AVX512
 
 _TILE = 64
 _TILE_AREA = _TILE * _TILE
@@ -33,7 +33,7 @@ _EIGHT_ROWS = 8 * _TILE
 _PACKED_SIZE = _TILE_AREA + 2 * _TILE + 16
 """The floats in a packed tile: its values, a 64-bit mask per row, and the count of nonzeros."""
 
-_PANEL = 128 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 64
+_PANEL = 128 if HAS_AVX512 else 64
 """A panel's columns fill eight registers, which is what keeps two FMA units busy."""
 _STRIP = _PANEL // 4
 _PANEL_AREA = _TILE * _PANEL

@@ -5,19 +5,34 @@ from torch import Tensor
 
 from dlrm.kernels.cpu.buffers import empty, scratch
 from dlrm.kernels.cpu.launch import Kernel, Pointer, inlined, thread_id, thread_range
-from dlrm.kernels.cpu.microkernels import FourRows, matmul_add_four_rows, round_up, transpose
-from dlrm.kernels.cpu.simd import load, splat, store
+from dlrm.kernels.cpu.microkernels import (
+    add_outer_product,
+    matmul_add_four_rows,
+    round_up,
+    transpose,
+)
+from dlrm.kernels.cpu.simd import Vector, load, splat, store
+from dlrm.kernels.instructions import HAS_AVX512
 
 _LANES = 16
+_ROWS = 8 if HAS_AVX512 else 4
+"""A block's sums fill eight registers, which is what keeps two FMA units busy."""
 
 
 @inlined
-def _matmul_four_rows(
+def _matmul_block(
     left: Pointer, left_stride: int, right: Pointer, right_stride: int, depth: int
-) -> FourRows:
+) -> tuple[Vector, ...]:
+    """`left` [_ROWS, depth] times `right` [depth, _LANES], as the first `_ROWS` results."""
     zero = splat(0.0, _LANES)
-    sums = zero, zero, zero, zero
-    return matmul_add_four_rows(sums, left, left_stride, right, right_stride, depth)
+    upper = lower = zero, zero, zero, zero
+    if _ROWS == 4:
+        return matmul_add_four_rows(upper, left, left_stride, right, right_stride, depth) + lower
+    for k in range(depth):
+        strip = right + k * right_stride
+        upper = add_outer_product(upper, left + k, left_stride, strip)
+        lower = add_outer_product(lower, left + 4 * left_stride + k, left_stride, strip)
+    return upper + lower
 
 
 @inlined
@@ -75,12 +90,12 @@ def _interact(
     for sample in range(first, last):
         _stack(vectors, stride, bottom + sample * dim, bags + sample * tables * dim, tables, dim)
         transpose(transposed, padded_count, vectors, stride, count, dim)
-        for i in range(0, count, 4):
-            for j in range(0, i + 4, _LANES):
-                dots = _matmul_four_rows(
+        for i in range(0, count, _ROWS):
+            for j in range(0, i + _ROWS, _LANES):
+                dots = _matmul_block(
                     vectors + i * stride, stride, transposed + j, padded_count, dim
                 )
-                for r in range(4):
+                for r in range(_ROWS):
                     store(gram + (i + r) * padded_count + j, dots[r])
         # Full-width stores are much faster than partial ones. The next row overwrites the excess.
         _copy_padded(out_row, vectors, stride)
@@ -123,12 +138,12 @@ def _interact_backward(
         transpose(symmetric, padded_count, lower, padded_count, padded_count, count)
         for k in range(0, count * padded_count, _LANES):
             store(symmetric + k, load(symmetric + k, _LANES) + load(lower + k, _LANES))
-        for i in range(0, count, 4):
+        for i in range(0, count, _ROWS):
             for k in range(0, dim, _LANES):
-                sums = _matmul_four_rows(
+                sums = _matmul_block(
                     symmetric + i * padded_count, padded_count, vectors + k, stride, count
                 )
-                for r in range(4):
+                for r in range(_ROWS):
                     if i + r == 0:
                         direct = load(grad + sample * outputs + k, _LANES, dim - k)
                         store(bottom_grad + bottom_offset + k, sums[0] + direct, dim - k)
@@ -154,7 +169,7 @@ def _launch_arguments(
 
 def interact(bottom: Tensor, bags: Tensor, itself: bool) -> Tensor:
     cost_ns, outputs, arguments = _launch_arguments(bottom, bags, itself)
-    out = empty(bottom.shape[0], outputs)
+    out = empty(bottom.shape[0], outputs, dtype=bags.dtype)
     _interact(cost_ns, out, *arguments)
     return out
 
@@ -163,6 +178,6 @@ def interact_backward(
     grad: Tensor, bottom: Tensor, bags: Tensor, itself: bool
 ) -> tuple[Tensor, Tensor]:
     cost_ns, _, arguments = _launch_arguments(bottom, bags, itself)
-    grads = empty(*bottom.shape), empty(*bags.shape)
+    grads = empty(*bottom.shape, dtype=bags.dtype), empty(*bags.shape, dtype=bags.dtype)
     _interact_backward(cost_ns, *grads, grad.contiguous(), *arguments)
     return grads

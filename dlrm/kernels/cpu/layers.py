@@ -3,11 +3,12 @@
 import torch
 from torch import Tensor
 
-from dlrm.kernels.cpu import gemm
+from dlrm.kernels.cpu import bf16, gemm
 from dlrm.kernels.cpu.buffers import empty
 from dlrm.kernels.cpu.launch import Kernel, Pointer, thread_range
-from dlrm.kernels.cpu.simd import fma, load, reduce_sum, splat
+from dlrm.kernels.cpu.simd import fma, load, reduce_sum, splat, store
 
+_DTYPES = torch.float32, torch.bfloat16
 _MAX_SKINNY = 8
 """Up to this many samples or outputs, plain dot products beat the GEMM and its packing."""
 
@@ -31,14 +32,14 @@ def _skinny_linear(
         for k in range(0, inputs, 32):
             sums = fma(load(values + k, 32, inputs - k), load(weights + k, 32, inputs - k), sums)
         total = reduce_sum(sums) + bias[output] if bias else reduce_sum(sums)
-        y[sample * outputs + output] = 0 if relu and total < 0 else total
+        store(y + sample * outputs + output, splat(0.0 if relu and total < 0 else total, 1))
         output, sample = (output, sample + 1) if sample + 1 < samples else (output + 1, 0)
 
 
 def cast_parameters(
     weight: Tensor, bias: Tensor | None, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor | None]:
-    return weight, bias
+    return bf16.converted(weight, dtype), bias
 
 
 def linear(
@@ -47,10 +48,14 @@ def linear(
     (samples, inputs), outputs = x.shape, weight.shape[0]
     if weight.shape[1] != inputs:
         raise ValueError(f"a layer of {weight.shape[1]} inputs was given {inputs}")
-    if not x.dtype == weight.dtype == torch.float32:
-        raise TypeError(f"the numba kernels take fp32 only, not {x.dtype} by {weight.dtype}")
-    x, y = x.contiguous(), empty(samples, outputs)
-    if samples <= _MAX_SKINNY or outputs <= _MAX_SKINNY:
+    if x.dtype not in _DTYPES or weight.dtype not in _DTYPES:
+        raise TypeError(f"the numba kernels take fp32 or bf16, not {x.dtype} by {weight.dtype}")
+    x, weight = x.contiguous(), bf16.converted(weight, x.dtype)
+    is_skinny = samples <= _MAX_SKINNY or outputs <= _MAX_SKINNY
+    if x.dtype is torch.bfloat16 and not is_skinny:
+        return bf16.forward(x, weight, bias, relu)
+    y = empty(samples, outputs, dtype=x.dtype)
+    if is_skinny:
         cost_ns = samples * inputs * outputs // 8
         _skinny_linear(cost_ns, y, x, weight, bias, samples, inputs, outputs, relu)
     else:
@@ -67,7 +72,9 @@ def linear_backward(
     bias_grad: Tensor | None,
     needs_input_grad: bool,
 ) -> Tensor | None:
+    grad, x, weight = grad.contiguous(), x.contiguous(), bf16.converted(weight, x.dtype)
+    if x.dtype is torch.bfloat16:
+        return bf16.backward(weight_grad, bias_grad, grad, relu_output, x, weight, needs_input_grad)
     x_grad = empty(*x.shape) if needs_input_grad else None
-    grad, x = grad.contiguous(), x.contiguous()
     gemm.backward(x_grad, weight_grad, bias_grad, grad, relu_output, x, weight)
     return x_grad

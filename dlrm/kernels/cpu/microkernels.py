@@ -51,7 +51,7 @@ def transpose(
 
 
 @inlined
-def _add_outer_product(sums: FourRows, left: Pointer, stride: int, right: Pointer) -> FourRows:
+def add_outer_product(sums: FourRows, left: Pointer, stride: int, right: Pointer) -> FourRows:
     strip = load(right, width_of(sums[0]))
     return (
         fma(left[0], strip, sums[0]),
@@ -70,7 +70,7 @@ def matmul_add_four_rows(
     for first in range(0, unrolled, 4):
         for step in range(4):
             k = first + step
-            sums = _add_outer_product(sums, left + k, left_stride, right + k * right_stride)
+            sums = add_outer_product(sums, left + k, left_stride, right + k * right_stride)
     for k in range(unrolled, depth):
-        sums = _add_outer_product(sums, left + k, left_stride, right + k * right_stride)
+        sums = add_outer_product(sums, left + k, left_stride, right + k * right_stride)
     return sums

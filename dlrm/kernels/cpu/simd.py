@@ -17,6 +17,7 @@ from numba.extending import intrinsic, lower_builtin, models, register_model
 Vector: TypeAlias = Any
 
 _FLOAT, _BYTE, _INT, _LONG = ir.FloatType(), ir.IntType(8), ir.IntType(32), ir.IntType(64)
+_BF16 = ir.IntType(16)
 _FLOATS = types.CPointer(types.float32)
 
 
@@ -114,18 +115,31 @@ def load(builder: Any, pointer: Any, width: Any, count: Any = None) -> Any:
     values = builder.load(slot)
     if stored == _BYTE:
         return builder.sitofp(values, floats)
-    if stored == ir.IntType(16):
+    if stored == _BF16:
         bits = builder.zext(values, ir.VectorType(_INT, lanes))
         return builder.bitcast(builder.shl(bits, bits.type(16)), floats)
     return values
 
 
+def _round_to_bf16(builder: Any, values: Any) -> Any:
+    """To nearest, ties to even. NaN stays NaN."""
+    words = ir.VectorType(_INT, values.type.count)
+    bits = builder.bitcast(values, words)
+    is_odd = builder.and_(builder.lshr(bits, words(16)), words(1))
+    rounded = builder.add(builder.add(bits, words(0x7FFF)), is_odd)
+    is_nan = builder.fcmp_unordered("uno", values, values)
+    high_half = builder.lshr(builder.select(is_nan, words(0x7FC00000), rounded), words(16))
+    return builder.trunc(high_half, ir.VectorType(_BF16, words.count))
+
+
 @simd_intrinsic(returns_void)
 def store(builder: Any, pointer: Any, values: Any, count: Any = None) -> None:
-    """Writes `values` as fp32, or at most the first `count` of them."""
-    if pointer.type.pointee != _FLOAT:
-        raise TypeError("the numba kernels compute in fp32")
-    lanes = values.type.count
+    """Writes `values` as fp32 or bf16, or at most the first `count` of them."""
+    lanes, itemsize = values.type.count, 4
+    if pointer.type.pointee == _BF16:
+        values, itemsize = _round_to_bf16(builder, values), 2
+    elif pointer.type.pointee != _FLOAT:
+        raise TypeError("the numba kernels compute in fp32 or bf16")
     pointer = builder.bitcast(pointer, values.type.as_pointer())
     count = count or _LONG(lanes)
     with builder.if_else(builder.icmp_signed(">=", count, _LONG(lanes)), True) as (whole, partial):
@@ -135,7 +149,7 @@ def store(builder: Any, pointer: Any, values: Any, count: Any = None) -> None:
             # Masked stores are several times slower than this on AMD CPUs.
             slot = cgutils.alloca_once(builder, values.type)
             builder.store(values, slot)
-            cgutils.raw_memcpy(builder, pointer, slot, count, 4)
+            cgutils.raw_memcpy(builder, pointer, slot, count, itemsize)
 
 
 @simd_intrinsic(lambda *arg_types: arg_types[1])
