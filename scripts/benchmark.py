@@ -58,8 +58,10 @@ def cpu_cases() -> Iterator[Case]:
     table, everyone = "One process", ",".join(SYSTEMS[1:])
     yield from cases(table, "train kaggle", [128, 2048], against=everyone)
     for workload in "terabyte", "mlperf-small", "bags":
-        yield from cases(table, f"train {workload}", [2048])
+        yield from cases(table, f"train {workload}", [128, 2048])
     yield from cases(table, "predict kaggle", [1, 128, 2048], against=everyone)
+    for workload in "kaggle", "terabyte", "mlperf-small", "bags":
+        yield from cases(table, f"predict {workload} bf16", [128, 2048], "--precision bf16")
 
     adagrad = "--set optimizer.name=adagrad"
     for job, flags in {
@@ -111,7 +113,9 @@ def run_together(chosen: list[Case]) -> Iterator[tuple[list[Case], list[str]]]:
 
 
 def markdown_row(case: Case, result: Result) -> str:
-    times = [f"{result[s]['ms_per_step']:.4g}" if s in result else "" for s in SYSTEMS]
+    times = [
+        "{ms_per_step:.4g} {precision}".format(**result[s]) if s in result else "" for s in SYSTEMS
+    ]
     cells = [case.name, *times, speedup(result), f"{result['dlrm']['zero_activations']:.0%}"]
     return f"| {' | '.join(cells)} |"
 

@@ -32,9 +32,21 @@ class Row(BaseModel):
     """The share of ReLU outputs that were zero."""
     device: str
     precision: str
+    ms_by_precision: dict[str, float] = {}
+    """The median of the fastest variant in each precision that was timed."""
     tables: str | None = None
     """How our tables were placed and stored."""
     variant: str | None = None
+
+
+def fastest(rows: Sequence[Row]) -> list[Row]:
+    """Of one case's rows, each system's fastest, with its best time in every precision."""
+    best = []
+    for system in dict.fromkeys(row.system for row in rows):
+        own = sorted((r for r in rows if r.system == system), key=lambda r: -r.ms_per_step)
+        times = {row.precision: row.ms_per_step for row in own}
+        best.append(own[-1].model_copy(update={"ms_by_precision": times}))
+    return best
 
 
 def to_json(rows: Sequence[Row]) -> str:
@@ -46,14 +58,22 @@ def to_table(rows: Sequence[Row]) -> str:
         return "-" if value is None else f"{value:.{3 if value < 10 else 1}f}"
 
     ours = {(r.mode, r.devices, r.batch_size): r.ms_per_step for r in rows if r.system == "dlrm"}
-    columns = ["system", "mode", "devices", "batch", "ms/step", "quartiles", "samples/s"]
-    columns += ["time vs\ndlrm", "data\nms", "compute\nms", "comm.\nms", "peak\nmemory"]
+    columns = ["system", "mode", "devices", "batch", "precision", "ms/step", "quartiles"]
+    columns += [
+        "samples/s",
+        "time vs\ndlrm",
+        "data\nms",
+        "compute\nms",
+        "comm.\nms",
+        "peak\nmemory",
+    ]
     lines = [
         [
             f"{row.system} ({row.variant})" if row.variant else row.system,
             row.mode,
             str(row.devices),
             f"{row.batch_size:,}",
+            row.precision,
             ms(row.ms_per_step),
             "-".join(map(ms, row.ms_quartiles)),
             f"{row.samples_per_s:,.0f}",
@@ -81,11 +101,12 @@ def plot(rows: Sequence[Row], path: Path) -> None:
         line = [r for r in rows if (r.mode, r.system, r.devices) == (mode, system, devices)]
         line.sort(key=lambda row: row.batch_size)
         batches, count = [row.batch_size for row in line], counts.index(devices)
+        precisions = " or ".join(sorted({row.precision for row in rows if row.system == system}))
         style = {
             "color": f"C{systems.index(system)}",
             "linestyle": ["-", "--", ":", "-."][count % 4],
             "marker": "os^Dv"[count % 5],
-            "label": f"{system}, {devices} device{'s' * (devices > 1)}",
+            "label": f"{system} ({precisions}), {devices} device{'s' * (devices > 1)}",
         }
         times, rates = panels[:, modes.index(mode)]
         spread = [[abs(r.ms_quartiles[side] - r.ms_per_step) for r in line] for side in (0, 1)]

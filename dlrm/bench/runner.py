@@ -7,25 +7,25 @@ import pkgutil
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple, cast
 
 import numpy as np
-import torch
 
 from dlrm.batch import Batch, InputShape, TableShape
 from dlrm.bench.meters import MemoryMeter, StepTime, TimedWorld
 from dlrm.bench.ours import Ours
 from dlrm.bench.plan import Mode, Plan
-from dlrm.bench.results import Row
+from dlrm.bench.results import Row, fastest
 from dlrm.bench.synthetic import SyntheticBatches
 from dlrm.bench.system import System, UnsupportedError
-from dlrm.config import Config
+from dlrm.config import Config, Precision, load_config
 from dlrm.errors import DlrmError
 from dlrm.kernels import kernels_for
 from dlrm.memory import choose_placement
 from dlrm.memory.capacity import free_and_total
 from dlrm.memory.memory_report import format_bytes
-from dlrm.model import compute_dtype, import_network
+from dlrm.model import DTYPES, compute_dtype, import_network
+from dlrm.model.precision import has_bf16, resolve_precision
 from dlrm.notes import log, show_notes
 from dlrm.optim import state_shapes
 from dlrm.parallel.world import World
@@ -46,7 +46,13 @@ _MAX_TRIAL_STEPS = 200
 _MAX_TRIAL_BYTES = 2**28
 _SAMPLES_FOR_ZEROS = 512
 
-SystemVariant = tuple[System, str | None]
+
+class Candidate(NamedTuple):
+    """One way to run a system."""
+
+    system: System
+    variant: str | None
+    precision: Precision
 
 
 def run(world: World, job: dict[str, Any]) -> list[dict[str, Any]]:
@@ -72,10 +78,7 @@ class Runner:
             raise DlrmError("--from-host needs a GPU: on a CPU, batches are on the host already")
         self.shape, self.config, self.plan, self.world = shape, config, plan, TimedWorld(world)
         self.data = SyntheticBatches(shape, world.device, config.seed, plan.uniform, plan.ragged)
-        self.dtypes: dict[Mode, torch.dtype] = {
-            "train": compute_dtype(config.training.precision, config.kernels, world.device),
-            "predict": compute_dtype(plan.predict_precision, config.kernels, world.device),
-        }
+        compute_dtype(plan.predict_precision, config.kernels, world.device)  # Refused at once.
         self.meters: dict[System, MemoryMeter] = {}
         kernels_for(config.kernels, world.device.type)  # Loaded now, outside the memory meters.
         network = import_network(plan.model)
@@ -87,7 +90,7 @@ class Runner:
         for name in plan.peers:
             try:
                 peer = self._peer_class(name)
-                self._build_system(partial(peer, self.ours.replica, self.dtypes))
+                self._build_system(partial(peer, self.ours.replica))
             except UnsupportedError as reason:
                 log.warning("%s is left out: %s", name, reason)
 
@@ -135,7 +138,7 @@ class Runner:
         return self.ours.zero_share(self.data.draw(_SAMPLES_FOR_ZEROS))
 
     def _time_case(self, mode: Mode, size: int) -> list[Row]:
-        """A row for our system, then one for each peer.
+        """A row for our system, then one for each peer in its fastest variant and precision.
 
         In each round every candidate runs one trial on the same new batches. The order rotates.
         """
@@ -143,7 +146,7 @@ class Runner:
         candidates = self._warm_up(mode, batches)
         batch_bytes = sum(t.nbytes for t in batches[0].tensors() if t is not None)
         max_steps = min(_MAX_TRIAL_BYTES // batch_bytes, _MAX_TRIAL_STEPS)
-        times: dict[SystemVariant, list[StepTime]] = {candidate: [] for candidate in candidates}
+        times: dict[Candidate, list[StepTime]] = {candidate: [] for candidate in candidates}
         budget_ms, spent_ms = self.plan.seconds * 1000, 0.0
         steps, rounds = _MIN_TRIAL_STEPS, 0
         while self.world.all_reduce_max(int(rounds < _MIN_ROUNDS or spent_ms < budget_ms)):
@@ -162,42 +165,53 @@ class Runner:
             steps = self.world.all_reduce_max(
                 max(min(round(ideal_steps), max_steps), _MIN_TRIAL_STEPS)
             )
-        best: dict[str, Row] = {}
-        for candidate, step_times in times.items():
-            row = self._summarize(candidate, mode, size, step_times)
-            best[row.system] = min(best.get(row.system, row), row, key=lambda r: r.ms_per_step)
-        return list(best.values())
+        return fastest([self._summarize(c, mode, size, steps) for c, steps in times.items()])
 
-    def _warm_up(self, mode: Mode, batches: list[Batch]) -> list[SystemVariant]:
+    def _precisions(self, system: System, mode: Mode, size: int) -> tuple[Precision, ...]:
+        """A peer tries all that the device has instructions for. The floor takes ours."""
+        if system is not self.ours and system.name != "floor":
+            return ("fp32", "bf16") if has_bf16(self.world.device) else ("fp32",)
+        if mode == "predict":
+            return (self.plan.predict_precision,)
+        config = load_config(self.config, {"training.batch_size": size})
+        return (cast(Precision, resolve_precision(config, self.world.device).training.precision),)
+
+    def _warm_up(self, mode: Mode, batches: list[Batch]) -> list[Candidate]:
         """Warms up each variant that can run the case, and measures each system's peak memory."""
         candidates = []
         for system, meter in self.meters.items():
             try:
                 trials = {
-                    v: self._prepare_trial((system, v), mode, batches)
-                    for v in system.variants(mode)
+                    candidate: self._prepare_trial(candidate, mode, batches)
+                    for precision in self._precisions(system, mode, len(batches[0]))
+                    for candidate in (
+                        Candidate(system, v, precision) for v in system.variants(mode)
+                    )
                 }
             except UnsupportedError as reason:
                 log.warning("%s is left out at batch %d: %s", system.name, len(batches[0]), reason)
                 continue
             with meter.measuring():
-                for variant, trial in trials.items():
+                for candidate, trial in trials.items():
                     trial()
-                    candidates.append((system, variant))
+                    candidates.append(candidate)
         return candidates
 
     def _prepare_trial(
-        self, candidate: SystemVariant, mode: Mode, batches: list[Batch]
+        self, candidate: Candidate, mode: Mode, batches: list[Batch]
     ) -> Callable[[], list[StepTime]]:
         """Converts the batches to the system's layout, and returns a function that times them."""
-        system, variant = candidate
+        system, variant, precision = candidate
+        system.dtype = DTYPES[precision]
+        if isinstance(system, Ours):
+            system.model.compute_dtype = system.dtype
         works = [system.work(mode, batch, variant) for batch in batches]
         return partial(self.world.time, works, partial(system.feed, mode))
 
     def _summarize(
-        self, candidate: SystemVariant, mode: Mode, size: int, step_times: list[StepTime]
+        self, candidate: Candidate, mode: Mode, size: int, step_times: list[StepTime]
     ) -> Row:
-        (system, variant), world = candidate, self.world
+        (system, variant, precision), world = candidate, self.world
         low, median, high = np.percentile([step.total_ms for step in step_times], [25, 50, 75])
         _, data, communication, sent = np.median(step_times, axis=0)
         # The peers' collectives run inside their libraries, where they cannot be timed apart.
@@ -219,7 +233,7 @@ class Runner:
             bytes_sent=round(sent) if can_split else None,
             peak_bytes=None if system.name == "floor" else self.meters[system].peak_bytes,
             device=world.device.type,
-            precision="fp32" if self.dtypes[mode] == torch.float32 else "bf16",
+            precision=precision,
             tables=f"{placed} {stored}" if system is self.ours else None,
             variant=variant,
         )

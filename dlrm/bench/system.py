@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from dlrm.batch import Batch
@@ -23,6 +24,8 @@ class Work(NamedTuple):
 
 class System(ABC):
     name: str
+    dtype = torch.float32
+    """What a peer's next `work` computes in."""
 
     def variants(self, mode: Mode) -> tuple[str | None, ...]:
         """Modes such as eager and compiled. All are timed, and the fastest is reported."""

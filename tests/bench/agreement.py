@@ -50,9 +50,7 @@ def compare(world, overrides):
         from dlrm.bench.peers.torchrec import TorchRec
 
         kinds.append(TorchRec)
-    peers = [
-        kind(ours.replica, dict.fromkeys(["train", "predict"], torch.float32)) for kind in kinds
-    ]
+    peers = [kind(ours.replica) for kind in kinds]
     samples = SyntheticBatches(shape, world.device, seed=1, ragged=ids > 1)
     unseen = samples.draw(33)
 

@@ -55,6 +55,19 @@ def test_each_system_is_timed_in_each_mode_and_batch_size(output, tmp_path):
     assert plot.read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.parametrize("has_bf16", [False, True])
+def test_a_peer_counts_in_its_fastest_precision_and_the_floor_in_ours(
+    output, monkeypatch, has_bf16
+):
+    monkeypatch.setattr("dlrm.model.precision.cpu_has_bf16", lambda: has_bf16)
+    rows = output("--batch-size", "16", "--against", "pytorch,floor", "--json")
+    tried = ["bf16", "fp32"] if has_bf16 else ["fp32"]
+    assert [sorted(row["ms_by_precision"]) for row in rows] == [["fp32"], tried, ["fp32"]] * 2
+    for row in rows:
+        times = row["ms_by_precision"]
+        assert row["ms_per_step"] == times[row["precision"]] == min(times.values())
+
+
 def test_the_peers_time_the_default_model_of_a_small_log(tmp_path, capsys):
     generate(log := tmp_path / "log.tsv", 300)
     flags = "--against pytorch,floor --batch-size 8 --seconds 0.01 --json --set kernels=reference"
@@ -124,7 +137,8 @@ def test_a_mistake_is_refused_with_its_cause(flags, message):
 def test_the_script_compares_with_the_fastest_peer():
     script = runpy.run_path("scripts/benchmark.py")
     times = {"dlrm": 2, "pytorch": 3, "pytorch-per-table": 8, "floor": 2.5}
-    result = {name: {"ms_per_step": ms, "zero_activations": 0.5} for name, ms in times.items()}
+    result = {name: {"ms_per_step": ms, "precision": "fp32"} for name, ms in times.items()}
+    result["dlrm"]["zero_activations"], result["pytorch"]["precision"] = 0.5, "bf16"
     assert script["markdown_row"](next(script["cpu_cases"]()), result) == (
-        "| train kaggle, 128 | 2 | 3 | 8 |  | 2.5 | 1.50x | 50% |"
+        "| train kaggle, 128 | 2 fp32 | 3 bf16 | 8 fp32 |  | 2.5 fp32 | 1.50x | 50% |"
     )

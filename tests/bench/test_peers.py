@@ -6,6 +6,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from dlrm.batch import InputShape, TableShape
 from dlrm.bench.peers.floor import Floor
+from dlrm.bench.peers.pytorch import PyTorch
 from dlrm.bench.synthetic import SyntheticBatches
 from dlrm.config import load_config
 from dlrm.model import DLRM, Model
@@ -32,6 +33,19 @@ def test_a_peer_trains_and_scores_the_same_model_as_ours(peer, devices):
         assert differences(devices)[case][peer] < 1e-5, case
 
 
+@pytest.mark.parametrize("variant", ["eager", "traced"])
+def test_a_peer_scores_in_the_precision_that_it_is_given(variant):
+    shape, world = InputShape(5, (TableShape("a", 9),)), World(torch.device("cpu"))
+    replica = Replica(Model(shape, load_config(overrides={"model.members": 2})), world)
+    replica.initialize_tables()
+    peer, batch, scores = PyTorch(replica), SyntheticBatches(shape, world.device, 0).draw(7), []
+    for peer.dtype in torch.float32, torch.bfloat16, torch.float32:
+        work = peer.work("predict", batch, variant)
+        scores.append(work.run(work.batch))
+    assert torch.equal(scores[0], scores[2])
+    assert 0 < (scores[0] - scores[1]).abs().max() < 0.01
+
+
 def test_sparse_gradients_of_different_lengths_are_averaged_by_dense_collectives():
     assert differences(2)["averaged"] == [[1.5], [2], [3]]
 
@@ -43,7 +57,7 @@ def test_the_floor_multiplies_exactly_as_much_as_the_mlps_do(mode):
     config = load_config(overrides={"kernels": "reference"} | model)
     world = World(torch.device("cpu"))
     batch = SyntheticBatches(shape, world.device, 0).draw(7)
-    floor = Floor(Replica(Model(shape, config), world), {mode: torch.float32})
+    floor = Floor(Replica(Model(shape, config), world))
     work = floor.work(mode, batch)
     with FlopCounterMode(display=False) as floor_count:
         work.run(work.batch)

@@ -22,10 +22,10 @@ class Floor(System):
 
     name = "floor"
 
-    def __init__(self, replica: Replica, dtypes: dict[Mode, torch.dtype]) -> None:
+    def __init__(self, replica: Replica) -> None:
         if replica.model.config.model.network:
             raise UnsupportedError("it knows only the built-in network's products")
-        self.world, self.kernels, self.dtypes = replica.world, replica.kernels, dtypes
+        self.world, self.kernels = replica.world, replica.kernels
         self.sizes = [
             (layer.inputs, layer.outputs, name.endswith(("bottom/fc1", "wide")))
             for name, layer in replica.model.named_layers().items()
@@ -36,10 +36,10 @@ class Floor(System):
     def work(self, mode: Mode, batch: Batch, variant: str | None = None) -> Work:
         share = self.world.local_slice(len(batch))
         nothing = Batch(batch.dense[:0], batch.ids[:0])
-        return Work(nothing, self._runner(mode, share.stop - share.start))
+        return Work(nothing, self._runner(mode, share.stop - share.start, self.dtype))
 
-    def products(self, mode: Mode, samples: int) -> list[Matmul]:
-        dtype, device = self.dtypes[mode], self.world.device
+    def products(self, mode: Mode, samples: int, dtype: torch.dtype) -> list[Matmul]:
+        device = self.world.device
         matrix = functools.partial(torch.randn, dtype=dtype, device=device)
         forward: list[Matmul] = []
         backward: list[Matmul] = []
@@ -56,8 +56,10 @@ class Floor(System):
             forward.append((x, weight.T, y))
         return forward + backward[::-1]
 
-    def _build_runner(self, mode: Mode, samples: int) -> Callable[[Batch], Tensor]:
-        products = self.products(mode, samples)
+    def _build_runner(
+        self, mode: Mode, samples: int, dtype: torch.dtype
+    ) -> Callable[[Batch], Tensor]:
+        products = self.products(mode, samples, dtype)
 
         def run(_: Batch) -> Tensor:
             for left, right, out in products:

@@ -15,6 +15,7 @@ from dlrm.bench.peers.trainer import Trainer, to_table_major
 from dlrm.bench.plan import Mode
 from dlrm.bench.system import Work
 from dlrm.kernels.interface import ADAGRAD_EPSILON
+from dlrm.model.precision import autocast, autocast_dtype
 from dlrm.parallel.replica import Replica
 
 
@@ -23,8 +24,8 @@ class PyTorch(Trainer):
 
     name = "pytorch"
 
-    def __init__(self, replica: Replica, dtypes: dict[Mode, torch.dtype]) -> None:
-        super().__init__(replica, dtypes)
+    def __init__(self, replica: Replica) -> None:
+        super().__init__(replica)
         model, world = replica.model, replica.world
         self.spans, self.starts = model.tables.spans, model.tables.starts
         matrix = torch.empty(int(self.starts[-1]), model.tables.dim, device=world.device)
@@ -142,19 +143,21 @@ class PyTorchPerTable(PyTorch):
 
 
 class _Traced:
-    """The network for scoring, traced and frozen once for each batch size."""
+    """The network for scoring, traced and frozen once for each batch size and precision."""
 
     def __init__(self, network: nn.Module) -> None:
         self._network = network
-        self._frozen: dict[int, Callable[..., Tensor]] = {}
+        self._frozen: dict[tuple[int, torch.dtype | None], Callable[..., Tensor]] = {}
 
     def __call__(self, dense: Tensor, bags: Tensor) -> Tensor:
-        if len(dense) not in self._frozen:
+        key = len(dense), autocast_dtype(dense)
+        if key not in self._frozen:
             with warnings.catch_warnings(action="ignore"):  # Tracing warns of the fixed batch size.
-                traced = torch.jit.trace(self._network, (dense, bags))
-                self._frozen[len(dense)] = torch.jit.freeze(traced)
-        with torch.inference_mode():
-            return self._frozen[len(dense)](dense, bags)
+                with autocast(dense, key[1] or torch.float32):  # Cached casts cannot be traced.
+                    traced = torch.jit.trace(self._network, (dense, bags), check_trace=False)
+                self._frozen[key] = torch.jit.freeze(traced)
+        with torch.inference_mode(), autocast(dense, torch.float32):  # The trace has the casts.
+            return self._frozen[key](dense, bags)
 
 
 class _DDPRoot(nn.Module):

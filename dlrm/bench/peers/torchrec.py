@@ -54,8 +54,8 @@ class _Model(nn.Module):
 class TorchRec(Trainer):
     name = "torchrec"
 
-    def __init__(self, replica: Replica, dtypes: dict[Mode, torch.dtype]) -> None:
-        super().__init__(replica, dtypes)
+    def __init__(self, replica: Replica) -> None:
+        super().__init__(replica)
         model, world = replica.model, replica.world
         shapes, dim, config = model.shape.tables, model.tables.dim, model.config
         # TorchRec needs a process group even for one device.

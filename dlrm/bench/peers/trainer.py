@@ -22,13 +22,13 @@ _OPTIMIZERS: dict[str, Callable[..., torch.optim.Optimizer]] = {
 
 
 class Trainer(System):
-    """A copy of our model in fp32, trained at a constant rate with no weight decay."""
+    """A copy of our model with fp32 weights, trained at a constant rate with no weight decay."""
 
-    def __init__(self, replica: Replica, dtypes: dict[Mode, torch.dtype]) -> None:
+    def __init__(self, replica: Replica) -> None:
         model, world = replica.model, replica.world
         if not model.shape.tables:
             raise UnsupportedError("the model has no tables")
-        self.shape, self.config, self.world, self.dtypes = model.shape, model.config, world, dtypes
+        self.shape, self.config, self.world = model.shape, model.config, world
         self.network = stock_network(model, world.device)
         settings, parameters = model.config.optimizer, self.network.parameters()
         lr, self.table_lr = settings.rates
@@ -58,7 +58,7 @@ class Trainer(System):
         """A step around `logits`, on this device's share of a global batch of `samples`."""
         if self.network.training != (mode == "train"):
             self.network.train(mode == "train")
-        dtype = self.dtypes[mode]
+        dtype = self.dtype
 
         def forward(batch: Batch) -> Tensor:
             if dtype == torch.float32:
