@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from dlrm.kernels import RowGradient, cpu, reference
 from dlrm.kernels.cpu.bf16 import converted
+from dlrm.kernels.instructions import cpu_has_bf16
 from tests.kernels.cases import assert_close, dims, located_bags, seeds
 from tests.kernels.test_interaction import vectors
 from tests.kernels.test_linear import backward, shapes, sparse
@@ -17,6 +18,8 @@ ROUNDING = 2**-8
 
 @pytest.fixture(params=[True, False], ids=["onednn", "no instructions"])
 def products(request, monkeypatch):
+    if request.param and not cpu_has_bf16():
+        pytest.skip("this CPU has no bf16 instructions")
     monkeypatch.setattr("dlrm.kernels.cpu.bf16.cpu_has_bf16", lambda: request.param)
 
 

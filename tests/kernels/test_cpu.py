@@ -98,15 +98,18 @@ def test_weights_that_a_kernel_would_misread_are_refused(weight, error, message)
 
 def test_a_second_process_compiles_nothing(tmp_path):
     script = (
-        "import torch; from dlrm.kernels import cpu;"
+        "import torch; from dlrm.kernels import cpu; from dlrm import notes; notes.show_notes();"
         "print(cpu.dropout(torch.ones(1, 1), 0.0, torch.tensor(0), 0))"
     )
     variables = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path), "NUMBA_DEBUG_CACHE": "1"}
     first, second = (
-        subprocess.check_output([sys.executable, "-c", script], env=variables, text=True)
+        subprocess.check_output(
+            [sys.executable, "-c", script], env=variables, text=True, stderr=subprocess.STDOUT
+        )
         for _ in range(2)
     )
     assert "data saved" in first
+    assert (first.count("compiling kernels"), second.count("compiling kernels")) == (1, 0)
     assert "data saved" not in second
     assert "data loaded" in second
     assert "tensor([[1.]])" in second

@@ -21,6 +21,7 @@ from llvmlite import binding
 from numba import types
 
 from dlrm.errors import DlrmError
+from dlrm.kernels.cpu.inlining import InlineOnly
 from dlrm.kernels.jit import cached
 
 Pointer: TypeAlias = Any
@@ -69,7 +70,7 @@ thread_count = _from_openmp("omp_get_num_threads", types.int32)
 barrier = _from_openmp("GOMP_barrier", types.void)
 
 _OPTIONS = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
-inlined = numba.njit(forceinline=True, **_OPTIONS)
+inlined = numba.njit(forceinline=True, pipeline_class=InlineOnly, **_OPTIONS)
 """Marks a function that kernels call."""
 
 
