@@ -43,7 +43,7 @@ class Batch:
     offsets: Tensor | None = None
     """int64 [samples * tables + 1]: where each bag starts in `ids`. Ids past the end are unused."""
     labels: Tensor | None = None
-    """float32 [samples]."""
+    """float32 [samples], or [samples, labels] for several. NaN where one is missing."""
     weights: Tensor | None = None
     """float32 [samples]. Absent where all samples weigh the same."""
     place: Place | None = field(default=None, kw_only=True)

@@ -1,7 +1,8 @@
 """AUC, log loss and the other metrics, over any number of rows in bounded memory."""
 
-from collections.abc import Callable, Iterable
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor
 from dlrm.auc import auc, aucs
 from dlrm.batch import Batch
 from dlrm.kernels.allocation import zeros
+from dlrm.tasks import CLICK, Task, task_columns
 
 Metrics = dict[str, float | int | None]
 Floats = NDArray[np.float64]
@@ -29,28 +31,54 @@ class _Bins(NamedTuple):
 
     keys: NDArray[np.int64]
     sums: Floats
-    """[5, keys]: rows, and the weighted clicks, other rows, probability and log loss."""
+    """[5, keys]: rows, and the weighted clicks, other rows, probability and log loss.
 
-    def metrics(self) -> Metrics:
+    For a number `y`: rows, and the weighted `y`, `1 - y`, prediction and squared error, and then
+    the absolute error and the square of `y`. All are in standard deviations from the task's mean.
+    """
+
+    def metrics(self, task: Task) -> Metrics:
+        if not task.is_binary:
+            return _errors(task, self.sums.sum(1))
         return _metrics(self.keys % _BINS, self.sums[1], self.sums[2], self.sums.sum(1))
 
 
 class Curves(NamedTuple):
-    """The weight of clicks and of other rows by score, lowest score first."""
+    """The weight of clicks and of other rows by score, lowest score first.
+
+    For a number: the predictions, the weighted sum of the labels, and the weight less that sum.
+    """
 
     probabilities: Floats
     clicks: Floats
     others: Floats
 
 
-def _binned(scores: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
-    """Each row's bin, and its column of `_Bins.sums`."""
+def by_task(logits: Tensor, batch: Batch) -> Iterator[tuple[Tensor, Batch]]:
+    """Each task's logits, and the batch with only its labels."""
+    assert batch.labels is not None
+    for own, labels in zip(task_columns(logits), task_columns(batch.labels), strict=True):
+        yield own, replace(batch, labels=labels)
+
+
+def _sum_count(task: Task) -> int:
+    return 5 if task.is_binary else 7
+
+
+def _binned(task: Task, scores: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
+    """Each row's bin, and its column of `_Bins.sums`, which is zero where its label is missing."""
     assert batch.labels is not None
     logits, labels = scores.detach().double(), batch.labels.to(scores.device, torch.float64)
     bins = (logits.nan_to_num() * _STEPS_PER_LOGIT + _BINS // 2).clamp_(0, _BINS - 1).long()
-    click_loss = -torch.nn.functional.logsigmoid(logits)
-    losses = click_loss + (1 - labels) * logits
-    sums = torch.stack([torch.ones_like(logits), labels, 1 - labels, logits.sigmoid(), losses])
+    if task.is_binary:
+        click_loss = -torch.nn.functional.logsigmoid(logits)
+        rest = [logits.sigmoid(), click_loss + (1 - labels) * logits]
+    else:
+        labels, predicted = ((v - task.mean) / task.std for v in (labels, task.predict(logits)))
+        errors = predicted - labels
+        rest = [predicted, errors.square(), errors.abs(), labels.square()]
+    sums = torch.stack([torch.ones_like(logits), labels, 1 - labels, *rest])
+    sums.masked_fill_(labels.isnan(), 0)
     if batch.weights is not None:
         sums[1:] *= batch.weights.to(scores.device)
     return bins, sums
@@ -59,16 +87,17 @@ def _binned(scores: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
 class ScoreHistogram:
     """Collects scored rows on their device, in bins that several devices can add up."""
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, task: Task = CLICK) -> None:
+        self._task = task
         self._classes = zeros((_BINS, 2), torch.float64, device)
-        self._totals = torch.zeros(5, dtype=torch.float64, device=device)
+        self._totals = torch.zeros(_sum_count(task), dtype=torch.float64, device=device)
         self._extent = torch.full((2,), -_BINS, device=device)
         """The lowest bin in use, negated, and the highest."""
 
     def add(self, scores: Tensor, batch: Batch) -> None:
         """Counts a labelled batch, given its logits. It does not wait for the device."""
         if len(batch):
-            bins, sums = _binned(scores, batch)
+            bins, sums = _binned(self._task, scores, batch)
             self._classes.index_add_(0, bins, sums[1:3].T)
             self._totals += sums.sum(1)
             self._extent = self._extent.maximum(torch.stack([-bins.min(), bins.max()]))
@@ -82,21 +111,25 @@ class ScoreHistogram:
         all_reduce(self._totals)
         used = (classes[:, 0] + classes[:, 1]).nonzero()[:, 0]
         bins, (clicks, others) = (used - negated_first).cpu(), classes[used].T.cpu().numpy()
-        probabilities = ((bins.double() + 0.5 - _BINS // 2) / _STEPS_PER_LOGIT).sigmoid().numpy()
-        metrics = _metrics(bins.numpy(), clicks, others, self._totals.cpu().numpy())
-        return metrics, Curves(probabilities, clicks, others)
+        task, totals = self._task, self._totals.cpu().numpy()
+        predicted = task.predict((bins.double() + 0.5 - _BINS // 2) / _STEPS_PER_LOGIT).numpy()
+        if task.is_binary:
+            return _metrics(bins.numpy(), clicks, others, totals), Curves(predicted, clicks, others)
+        labels = task.mean * (clicks + others) + task.std * clicks
+        return _errors(task, totals), Curves(predicted, labels, clicks + others - labels)
 
 
 class MetricAccumulator:
     """Collects scored rows, optionally by group. It grows with distinct scores, not rows."""
 
-    def __init__(self) -> None:
-        self._parts = [_Bins(np.empty(0, np.int64), np.empty((5, 0)))]
+    def __init__(self, task: Task = CLICK) -> None:
+        self._task = task
+        self._parts = [_Bins(np.empty(0, np.int64), np.empty((_sum_count(task), 0)))]
         self._unmerged = 0
 
     def add(self, scores: Tensor, batch: Batch, groups: NDArray[np.integer] | None = None) -> None:
         """Counts a labelled batch, given its logits."""
-        bins, sums = (tensor.numpy() for tensor in _binned(scores.cpu(), batch))
+        bins, sums = (tensor.numpy() for tensor in _binned(self._task, scores.cpu(), batch))
         keys = bins + (0 if groups is None else groups.astype(np.int64) * _BINS)
         self._parts.append(_Bins(keys, sums))
         self._unmerged += len(keys)
@@ -105,14 +138,14 @@ class MetricAccumulator:
 
     def metrics(self) -> Metrics:
         """The metrics of all rows, where none was given a group. An undefined one is None."""
-        return self._merged().metrics()
+        return self._merged().metrics(self._task)
 
     def by_group(self) -> dict[int, Metrics]:
         keys, sums = self._merged()
         groups, starts = np.unique(keys // _BINS, return_index=True)
         stops = [*starts[1:], len(keys)]
         return {
-            int(group): _Bins(keys[start:stop], sums[:, start:stop]).metrics()
+            int(group): _Bins(keys[start:stop], sums[:, start:stop]).metrics(self._task)
             for group, start, stop in zip(groups, starts, stops, strict=False)
         }
 
@@ -133,7 +166,7 @@ class MetricAccumulator:
                 np.bincount(
                     places, np.concatenate([part.sums[i] for part in self._parts]), len(keys)
                 )
-                for i in range(5)
+                for i in range(_sum_count(self._task))
             ]
             self._parts, self._unmerged = [_Bins(keys, np.stack(sums).astype(np.float64))], 0
         return self._parts[0]
@@ -154,6 +187,34 @@ def _metrics(bins: NDArray[np.int64], clicks: Floats, others: Floats, totals: Fl
         "accuracy": right / weight if weight else None,
         "rows": round(rows),
     }
+
+
+def _errors(task: Task, totals: Floats) -> Metrics:
+    rows, labels, others, *rest = map(float, totals)
+    if not (weight := labels + others):
+        return dict.fromkeys(["rmse", "mae", "r2", "calibration"]) | {"rows": round(rows)}
+    mean, predicted, squared_error, error, square = (part / weight for part in (labels, *rest))
+    variance, observed = square - mean**2, task.mean + task.std * mean
+    is_zero = abs(observed) < 1e-9 * task.std
+    return {
+        "rmse": task.std * squared_error**0.5,
+        "mae": task.std * error,
+        "r2": 1 - squared_error / variance if variance > 1e-9 * square else None,
+        "calibration": None if is_zero else (task.mean + task.std * predicted) / observed,
+        "rows": round(rows),
+    }
+
+
+def each_label(results: dict[str, Any]) -> dict[str, Metrics]:
+    """Several labels' metrics as they are, and those of a lone label under an empty name."""
+    return results if any(isinstance(own, dict) for own in results.values()) else {"": results}
+
+
+def total_loss(results: dict[str, Any]) -> float | None:
+    """What training minimizes, from a validation's metrics."""
+    parts = [own.get("loss", own.get("log_loss")) for own in each_label(results).values()]
+    known = [part for part in parts if part is not None]
+    return sum(known) if known else None
 
 
 def ranked(group: Metrics) -> Ranked:

@@ -1,4 +1,4 @@
-"""`DLRMClassifier`: `dlrm.train` and `dlrm.load` as a scikit-learn estimator."""
+"""`dlrm.train` and `dlrm.load` as scikit-learn estimators."""
 
 import numbers
 import tempfile
@@ -7,7 +7,7 @@ from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
-from sklearn.base import BaseEstimator, ClassifierMixin
+from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
 from sklearn.utils import (
     Tags,
     assert_all_finite,
@@ -63,7 +63,8 @@ class _DLRMEstimator(BaseEstimator):
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "predictor_")
 
-    def _train(self, X: Any, labels: np.ndarray, sample_weight: Any) -> None:
+    def _train(self, X: Any, labels: np.ndarray, sample_weight: Any, key: str) -> None:
+        """`key` is the setting that names the label."""
         table = self._table(X, reset=True)
         check_consistent_length(range(len(table)), labels)
         names = table.column_names
@@ -72,7 +73,7 @@ class _DLRMEstimator(BaseEstimator):
             # An array's columns have no names that could tell ids from numbers.
             stated = {name for columns in roles.values() for name in columns}
             roles["numeric"] += [n for n in names if n not in stated and _holds_numbers(table[n])]
-        own: dict[str, Any] = {"model.dim": self.dim, "optimizer.lr": self.lr}
+        own: dict[str, Any] = {key: _LABEL, "model.dim": self.dim, "optimizer.lr": self.lr}
         table = table.append_column(_LABEL, pa.array(labels))
         if sample_weight is not None:
             table = table.append_column(_WEIGHT, pa.array(_weights(sample_weight, labels)))
@@ -80,7 +81,6 @@ class _DLRMEstimator(BaseEstimator):
         with tempfile.TemporaryDirectory(prefix="dlrm-") as folder:
             run = train(
                 train=table,
-                label=_LABEL,
                 features=names,
                 out=folder,
                 epochs=self.epochs,
@@ -141,7 +141,7 @@ class DLRMClassifier(ClassifierMixin, _DLRMEstimator):
         classes, labels = np.unique(y, return_inverse=True)
         if len(classes) < 2:
             raise ValueError(f"y needs two classes, but has {len(classes)} class")
-        self._train(X, labels, sample_weight)
+        self._train(X, labels, sample_weight, "data.label")
         self.classes_ = classes
         return self
 
@@ -153,6 +153,21 @@ class DLRMClassifier(ClassifierMixin, _DLRMEstimator):
     def predict(self, X: Any) -> np.ndarray:
         likelier = self.predict_proba(X).argmax(axis=1)
         return self.classes_[likelier]
+
+
+class DLRMRegressor(RegressorMixin, _DLRMEstimator):
+    """A DLRM for a number, as with `--regression`. It predicts the mean, in the units of `y`.
+
+    Its parameters and attributes are those of `DLRMClassifier`, less `classes_`.
+    """
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        y = check_array(column_or_1d(y, warn=True), ensure_2d=False, dtype=float, input_name="y")
+        self._train(X, y, sample_weight, "data.regression")
+        return self
+
+    def predict(self, X: Any) -> np.ndarray:
+        return self._scores(X)
 
 
 def _is_frame(X: Any) -> bool:

@@ -10,7 +10,7 @@ from sklearn.preprocessing import OrdinalEncoder
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 import dlrm
-from dlrm.sklearn import DLRMClassifier
+from dlrm.sklearn import DLRMClassifier, DLRMRegressor
 from tests.runs import SMALL, clicks, train
 
 EXPECTED_FAILURES = {
@@ -26,7 +26,8 @@ def small(**parameters):
 
 
 @parametrize_with_checks(
-    [small(epochs=4, lr=0.1)], expected_failed_checks=lambda _: EXPECTED_FAILURES
+    [small(epochs=4, lr=0.1), DLRMRegressor(settings=SMALL, device="cpu", epochs=4, lr=0.1)],
+    expected_failed_checks=lambda _: EXPECTED_FAILURES,
 )
 def test_estimator_checks(estimator, check):
     check(estimator)
@@ -65,6 +66,13 @@ def test_an_arrays_numbers_are_ids_only_where_that_is_stated():
 def test_a_grid_search_finds_the_rate_that_learns():
     search = GridSearchCV(small(epochs=4), {"lr": [1e-7, 0.05]}, cv=2, scoring="roc_auc")
     assert search.fit(X, Y).best_params_ == {"lr": 0.05} and search.best_score_ > 0.75
+
+
+def test_the_regressor_predicts_in_the_units_of_y():
+    y = 5000 * X.price * (1 + Y)
+    predicted = DLRMRegressor(settings=SMALL, device="cpu", epochs=6).fit(X, y).predict(X)
+    assert predicted.mean() == pytest.approx(y.mean(), rel=0.1)
+    assert np.corrcoef(predicted, y)[0, 1] > 0.8
 
 
 def test_weights_count():

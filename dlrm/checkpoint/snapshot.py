@@ -37,8 +37,8 @@ class Progress(BaseModel):
     rows: int = 0
     """Rows consumed in this epoch."""
     best_step: int | None = None
-    best: dict[str, float | int | None] = {}
-    """The validation metrics at `best_step`."""
+    best: dict[str, Any] = {}
+    """The validation metrics at `best_step`. With several labels, by label."""
     validated_step: int | None = None
     plateau_loss: float | None = None
     """The log loss that early stopping wants beaten."""

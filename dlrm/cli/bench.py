@@ -17,6 +17,7 @@ def bench(
     source: Source = None,
     train: options.Train = None,
     label: options.Label = None,
+    regression: options.Regression = None,
     device: options.Device = None,
     devices: Annotated[str | None, Option(metavar="1,2", help="Device counts to time.")] = None,
     batch_size: Annotated[
@@ -53,7 +54,7 @@ def bench(
     if mode == "train" and (quantize or precision != "fp32"):
         raise DlrmError("--precision and --quantize are for scoring; see training.precision")
     shape, config, _ = sized_job(
-        source, model, assignments, train=train, label=label, device=device
+        source, model, assignments, train=train, label=label, regression=regression, device=device
     )
     sizes = (config.training.batch_size,) if config.training.batch_size else Plan().batch_sizes
     plan = Plan(

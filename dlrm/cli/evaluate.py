@@ -36,8 +36,12 @@ def evaluate(
     if as_json:
         print(json.dumps(results, indent=2))
         return
-    groups = results.pop("by", None)
-    print_fields(results)
-    if by is not None:
-        print()
-        print_groups(by, groups)
+    has_several = all(isinstance(own, dict) for own in results.values())
+    for number, (label, own) in enumerate(results.items() if has_several else [("", results)]):
+        groups = own.pop("by", None)
+        if number:
+            print()
+        print_fields({"label": label} | own if has_several else own)
+        if by is not None:
+            print()
+            print_groups(by, groups)

@@ -21,6 +21,9 @@ def explain(
         Path | None, Option(metavar="FILE", help="Also write a self-contained HTML page.")
     ] = None,
     repeats: Annotated[int, Option(min=2, help="How often each column is shuffled.")] = 5,
+    label: Annotated[
+        str | None, Option(metavar="COL", help="Which of several labels. By default the first.")
+    ] = None,
     device: options.Device = "auto",
     model: options.Model = None,
     assignments: options.Set = None,
@@ -34,7 +37,7 @@ def explain(
             from dlrm.explain.report import check_report_path, write_report
         check_report_path(report)
     reading = reading_settings(parse_assignments(assignments or []))
-    found = explain(load(run, device or "auto", model=model), file, repeats, reading)
+    found = explain(load(run, device or "auto", model=model), file, repeats, reading, label)
     if report:
         write_report(report, found, run, file)
         log.info("wrote %s", report)

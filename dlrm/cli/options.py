@@ -19,7 +19,12 @@ Train = Annotated[
 Valid = Annotated[
     list[str] | None, Option("--valid", help="Validation data. By default a tenth is held out.")
 ]
-Label = Annotated[str | None, Option("--label", help="The column to predict.")]
+Label = Annotated[
+    list[str] | None, Option("--label", metavar="A,B", help="The column to predict, or several.")
+]
+Regression = Annotated[
+    list[str] | None, Option("--regression", metavar="A,B", help="Columns of numbers to predict.")
+]
 Features = Annotated[
     list[str] | None, Option("--features", metavar="A,B", help="Use these columns and no others.")
 ]
@@ -62,7 +67,7 @@ Quantize = Annotated[
 
 def build_config(path: Path | Config | None, assignments: list[str] | None, **flags: Any) -> Config:
     """The config file, then `--set`, then the flags that were given, named as in `dlrm.train`."""
-    for role in flags.keys() & {*ROLES, "features"}:
+    for role in flags.keys() & {*ROLES, "features", "label", "regression"}:
         flags[role] = column_names(flags[role])
     return load_settings(open_config(path), parse_assignments(assignments or []), **flags)
 

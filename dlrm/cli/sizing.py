@@ -35,5 +35,5 @@ def sized_job(
     else:
         shape, sized = find_sizes(config)
     accepted = [saved.flatten()] if saved else []
-    refuse_unused_keys(config, shape.dense, bool(config.data.train), accepted)
+    refuse_unused_keys(sized, shape.dense, bool(config.data.train), accepted)
     return shape, sized, network

@@ -16,6 +16,7 @@ def train(
     train: options.Train = None,
     valid: options.Valid = None,
     label: options.Label = None,
+    regression: options.Regression = None,
     out: Annotated[str | None, Option(metavar="RUN", help="The run folder.")] = None,
     devices: options.Devices = None,
     device: options.Device = None,
@@ -39,7 +40,8 @@ def train(
         config,
         train=train,
         valid=valid,
-        label=label,
+        label=options.column_names(label),
+        regression=options.column_names(regression),
         out=out,
         devices=devices,
         device=device,
@@ -58,5 +60,10 @@ def train(
         set=parse_assignments(assignments or []) | ({"training.profile": True} if profile else {}),
     )
     if is_first_rank():
-        metrics = {f"valid_{name}": value for name, value in run.metrics.items()}
+        metrics: dict[str, object] = {}
+        for name, value in run.metrics.items():
+            if isinstance(value, dict):
+                metrics |= {f"valid_{key}_{name}": own for key, own in value.items()}
+            else:
+                metrics[f"valid_{name}"] = value
         print_fields({"run": run.path, "steps": run.steps, "best_step": run.best_step, **metrics})

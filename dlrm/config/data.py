@@ -46,8 +46,10 @@ class DataConfig(Section):
     negative_rate: float = Field(default=1.0, gt=0, le=1)
     """The share of negative training rows kept. Probabilities are corrected for it."""
 
-    label: str | None = None
-    """The column to predict."""
+    label: str | list[str] | None = None
+    """The column to predict, or several. Each holds one of two classes."""
+    regression: list[str] = []
+    """Columns of numbers to predict, such as a watch time or a rate."""
     positive: str | None = None
     """The label's value for a click, where it is not 1, true or yes."""
     weight: str | None = None
@@ -107,6 +109,11 @@ class DataConfig(Section):
     overrides: dict[str, ColumnConfig] = {}
     """Exceptions by column, as in `{userId: {min_count: 1}, url: {hash_rows: 100000}}`."""
 
+    @field_validator("label")
+    @classmethod
+    def _lone_label_as_text(cls, label: str | list[str] | None) -> str | list[str] | None:
+        return next(iter(label), None) if isinstance(label, list) and len(label) < 2 else label
+
     @field_validator("delimiter")
     @classmethod
     def _check_delimiter(cls, delimiter: str | None) -> str | None:
@@ -129,12 +136,31 @@ class DataConfig(Section):
     def _check_keys_act(self) -> Self:
         if self.valid and self.changed("holdout", "valid_fraction"):
             raise ValueError("holdout and valid_fraction have no effect beside data.valid")
+        if self.columns and isinstance(self.label, list):
+            raise ValueError("columns takes one binary label: give files with several a header")
         if self.holdout == "user" and not self.user:
             raise ValueError("holdout=user needs the users' column in data.user")
         all_hashed = self.hash_rows and all(own.hash_rows != 0 for own in self.overrides.values())
         if all_hashed and self.cuts_vocabularies():
             raise ValueError("min_count and max_ids have no effect beside data.hash_rows")
         return self
+
+    @property
+    def binary_labels(self) -> list[str]:
+        return [self.label] if isinstance(self.label, str) else list(self.label or [])
+
+    @property
+    def labels(self) -> list[str]:
+        """All that is predicted, in the order of the model's outputs."""
+        return self.binary_labels + self.regression
+
+    @property
+    def is_one_binary(self) -> bool:
+        return len(self.binary_labels) < 2 and not self.regression
+
+    def label_keys(self) -> dict[str, Any]:
+        """The overrides that give another config these labels."""
+        return {"data.label": self.label, "data.regression": self.regression}
 
     def cuts_vocabularies(self) -> bool:
         """Whether a cut was asked for. Hashing makes none, which is what `min_count: 1` says."""

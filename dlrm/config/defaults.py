@@ -20,7 +20,7 @@ def resolve_defaults(config: Config, tables: int, rows: int | None, statistics: 
         resolved["model.interaction"] = config.model.interaction_for(tables)
         resolved["model.members"] = config.model.members or _members(config, tables, rows)
         if config.model.wide_inputs is None and config.model.first_order and statistics:
-            resolved["model.wide_inputs"] = 2 * statistics
+            resolved["model.wide_inputs"] = (1 + max(len(config.data.labels), 1)) * statistics
     if rows is not None and config.training.batch_size is None:
         # A power of two near the root of the rows: small logs need many steps, large ones speed.
         resolved["training.batch_size"] = 2 ** min(max(round(math.log2(max(rows, 1)) / 2), 5), 14)

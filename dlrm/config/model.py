@@ -52,6 +52,7 @@ DLRM_KEYS = (
     "members",
     "bottom",
     "top",
+    "experts",
     "interaction",
     "itself",
     "cross_layers",
@@ -77,6 +78,8 @@ class ModelConfig(Section):
     """The bottom MLP's hidden widths. A last layer of width `dim` follows them."""
     top: list[Width] = [128, 64]
     """The top MLP's hidden widths. A last layer gives the logit."""
+    experts: int = Field(default=1, ge=1, le=64)
+    """With several labels, copies of the first `top` layer that gates mix. 1 shares all layers."""
     interaction: Literal["auto", "dot", "cat", "cross"] = "auto"
     """Dot products, concatenation or DCNv2's cross network. `auto`: `cat` past 100 tables."""
     itself: bool = False
@@ -93,6 +96,8 @@ class ModelConfig(Section):
     """The share of the MLPs' hidden activations zeroed in training."""
     loss: Literal["bce", "mse"] = "bce"
     """Binary cross-entropy, or the squared error of the probability."""
+    label_weights: dict[str, PositiveFloat] = {}
+    """With several labels, each one's weight in the loss, as in `{like: 4}`. By default 1."""
     init: Literal["base_rate"] | Initializer = "base_rate"
     """How the MLPs start: `base_rate`, `dlrm`, `fan_in`, `{mean, std}` or `{low, high}`."""
 

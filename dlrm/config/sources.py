@@ -25,7 +25,7 @@ _OPTION_TYPES = {
 _FLAG_KEYS = {
     name: f"{section}.{name}"
     for section, names in {
-        "data": ("train", "valid", "label", "features", *ROLES),
+        "data": ("train", "valid", "label", "regression", "features", *ROLES),
         "training": ("batch_size", "epochs", "max_steps", "init_from", "profile"),
     }.items()
     for name in names

@@ -25,6 +25,11 @@ def _unused_keys(config: Config, dense: int, has_data: bool) -> Iterator[tuple[s
         yield "tables.shard_above_rows", "with tables.placement=replicated"
     if has_data:
         yield "inputs.ids_per_bag", "where the bags come from data"
+    if len(config.data.labels) < 2:
+        yield "model.label_weights", "with one label"
+        yield "model.experts", "with one label"
+    if not config.data.is_one_binary:
+        yield "model.loss", "with several labels or a regression"
     if model.network is not None:
         for key in DLRM_KEYS:
             yield f"model.{key}", "beside --model, whose class takes model.options"
@@ -32,5 +37,7 @@ def _unused_keys(config: Config, dense: int, has_data: bool) -> Iterator[tuple[s
     yield "model.options", "without --model"
     if not dense and model.bottom:
         yield "model.bottom", "without numeric or timestamp columns"
+    if not model.top:
+        yield "model.experts", "without a layer in model.top"
     if not model.top and not (dense and model.bottom):
         yield "model.dropout", "without a hidden layer"

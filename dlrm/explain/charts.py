@@ -17,20 +17,25 @@ _BLUE, _ORANGE, _GREY = "#2563eb", "#ea580c", "#94a3b8"
 _CALIBRATION_BINS, _ROC_POINTS, _MOST_POINTS = 20, 300, 2000
 _DATE_RANGE = np.array(["0001-01-01", "9999-12-31"], "datetime64[D]")
 """Matplotlib's, whose ends logs use for "always" and "never"."""
-_AXIS_NAMES = {"auc": "AUC", "log_loss": "log loss", "calibration": "predicted / observed"}
+_AXIS_NAMES = {
+    "rmse": "RMSE",
+    "mae": "MAE",
+    "auc": "AUC",
+    "log_loss": "log loss",
+    "calibration": "predicted / observed",
+}
 
 
 def learning_curves(lines: Sequence[Mapping[str, Any]]) -> str:
     """From the lines of a run's `metrics.jsonl`."""
     axes = _axes("step", "loss")
-    for split, key, name, color in (
-        ("train", "loss", "training", _GREY),
-        ("valid", "log_loss", "validation", _BLUE),
-    ):
+    for split, name, color in ("train", "training", _GREY), ("valid", "validation", _BLUE):
         own = [line for line in lines if line["split"] == split]
         own = own[:: len(own) // _MOST_POINTS + 1]
-        steps, values = [line["step"] for line in own], [line[key] for line in own]
-        axes.plot(steps, values, ".-", color=color, label=name, markersize=4)
+        values = [line.get("loss", line.get("log_loss")) for line in own]
+        axes.plot(
+            [line["step"] for line in own], values, ".-", color=color, label=name, markersize=4
+        )
     axes.legend(frameon=False)
     return _image(axes)
 
@@ -42,7 +47,7 @@ def calibration(curves: Curves) -> str:
         np.bincount((middles * _CALIBRATION_BINS).astype(int), values)
         for values in (weight, curves.clicks, curves.probabilities * weight)
     )
-    axes, filled = _axes("mean prediction", "observed rate"), total > 0
+    axes, filled = _axes("mean prediction", "mean label"), total > 0
     axes.axline((0, 0), slope=1, color=_GREY, linestyle="--", linewidth=1)
     axes.plot(predicted[filled] / total[filled], clicks[filled] / total[filled], ".-", color=_BLUE)
     return _image(axes)

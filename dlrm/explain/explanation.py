@@ -7,20 +7,23 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 from tqdm import tqdm
 
+from dlrm.batch import Batch
 from dlrm.config import DataConfig, load_config
 from dlrm.data import READING_KEYS, Scan
 from dlrm.data.encode.parser import SECONDS_A_DAY
 from dlrm.data.encode.scan import IdCount
+from dlrm.data.read.names import fold
 from dlrm.data.rng import shuffled
 from dlrm.errors import DlrmError
 from dlrm.explain.sample import Sample
 from dlrm.inference.predictor import Predictor, Rows
-from dlrm.metrics import Curves, MetricAccumulator, Metrics, ScoreHistogram
+from dlrm.metrics import Curves, MetricAccumulator, Metrics, ScoreHistogram, by_task
 from dlrm.notes import log
 
-_LOSS_SIGNS = {"auc": -1, "log_loss": 1}
+_LOSS_SIGNS = {"auc": -1, "log_loss": 1, "rmse": 1}
 """The metrics that importance can be a loss in. The first that is defined is used."""
 _DAY_STEPS_PER_LOGIT = 1024
 """Days' logits are rounded to this grid, which bounds what each day keeps."""
@@ -54,6 +57,7 @@ class Explanation:
 
     def summary(self) -> dict[str, Any]:
         return {
+            "label": self.label,
             "metric": self.metric,
             "shuffled_rows": self.shuffled_rows,
             "repeats": self.repeats,
@@ -64,6 +68,23 @@ class Explanation:
         }
 
 
+class _Head:
+    """A model's scores for one of its labels."""
+
+    def __init__(self, predictor: Predictor, label: str | None) -> None:
+        self._predictor, self.encoder = predictor, predictor.encoder
+        names = self.encoder.settings.labels
+        if label is not None and fold(label) not in map(fold, names):
+            raise DlrmError(f"the run has no label {label!r}: it predicts {', '.join(names)}")
+        if label is None and len(names) > 1:
+            log.info("explaining %s; --label also takes %s", names[0], ", ".join(names[1:]))
+        self.number = [*map(fold, names)].index(fold(label or names[0]))
+        self.task = self.encoder.tasks[self.number]
+
+    def score(self, batch: Batch) -> tuple[Tensor, Batch]:
+        return list(by_task(self._predictor.score(batch), batch))[self.number]
+
+
 def reading_settings(overrides: Mapping[str, Any]) -> DataConfig:
     allowed = [f"data.{key}" for key in READING_KEYS]
     for key in overrides.keys() - set(allowed):
@@ -72,31 +93,39 @@ def reading_settings(overrides: Mapping[str, Any]) -> DataConfig:
 
 
 def explain(
-    predictor: Predictor, rows: Rows, repeats: int, reading: DataConfig | None = None
+    predictor: Predictor,
+    rows: Rows,
+    repeats: int,
+    reading: DataConfig | None = None,
+    label: str | None = None,
 ) -> Explanation:
+    """Of one `label`, by default the first."""
     settings = predictor.encoder.settings
+    head = _Head(predictor, label)
     scan = Scan(predictor.encoder, rows, labelled=True, settings=reading)
-    total, days, sample = ScoreHistogram(torch.device("cpu")), MetricAccumulator(), Sample(settings)
+    total, days = ScoreHistogram(torch.device("cpu"), head.task), MetricAccumulator(head.task)
+    sample = Sample(settings)
     for block in scan.blocks():
-        logits = predictor.score(batch := block.rows.batch())
+        logits, batch = head.score(block.rows.batch())
         total.add(logits, batch)
-        sample.add(block.columns)
+        is_labelled = ~np.isnan(np.atleast_2d(block.columns.labels)[head.number])
+        sample.add(block.columns if is_labelled.all() else block.columns.take(is_labelled))
         if settings.timestamps:
             day = np.nan_to_num(block.columns.seconds[0] // SECONDS_A_DAY, nan=_NO_DAY)
             rounded = (logits * _DAY_STEPS_PER_LOGIT).round() / _DAY_STEPS_PER_LOGIT
             days.add(rounded, batch, day.astype(np.int64))
     predictor.log_notes(scan)
     metrics, curves = total.summary(all_reduce=lambda *_: None)
-    if metrics["log_loss"] is None:
+    if metrics.get("log_loss", metrics.get("rmse")) is None:
         raise DlrmError(f"{scan.source.name} has no labelled rows to explain")
 
     sample.finish()
     is_whole = len(sample) == metrics["rows"]
-    intact = metrics if is_whole else _measure(predictor, sample, None, np.arange(len(sample)))
-    metric = next(name for name in _LOSS_SIGNS if intact[name] is not None)
+    intact = metrics if is_whole else _measure(head, sample, None, np.arange(len(sample)))
+    metric = next(name for name in _LOSS_SIGNS if intact.get(name) is not None)
     log.info("shuffling each column %d times among %s rows", repeats, f"{len(sample):,}")
     return Explanation(
-        label=predictor.encoder.label,
+        label=head.task.name,
         metrics=metrics,
         curves=curves,
         id_counts=scan.id_counts,
@@ -105,32 +134,30 @@ def explain(
         metric=metric,
         shuffled_rows=len(sample),
         repeats=repeats,
-        features=_importances(predictor, sample, metric, intact, repeats),
+        features=_importances(head, sample, metric, intact, repeats),
     )
 
 
 def _importances(
-    predictor: Predictor, sample: Sample, metric: str, intact: Metrics, repeats: int
+    head: _Head, sample: Sample, metric: str, intact: Metrics, repeats: int
 ) -> list[Importance]:
     def loss(column: str, repeat: int) -> float:
         order = shuffled(np.arange(len(sample)), "explain", column, repeat)
-        before, after = intact[metric], _measure(predictor, sample, column, order)[metric]
+        before, after = intact[metric], _measure(head, sample, column, order)[metric]
         assert before is not None and after is not None
         return _LOSS_SIGNS[metric] * (after - before)
 
-    found, columns = [], predictor.encoder.settings.feature_columns()
+    found, columns = [], head.encoder.settings.feature_columns()
     for column in tqdm(columns, unit=" columns", disable=None, leave=False):
         losses = [loss(column, repeat) for repeat in range(repeats)]
         found.append(Importance(column, statistics.mean(losses), statistics.stdev(losses)))
     return sorted(found, key=lambda feature: -feature.importance)
 
 
-def _measure(
-    predictor: Predictor, sample: Sample, column: str | None, order: np.ndarray
-) -> Metrics:
+def _measure(head: _Head, sample: Sample, column: str | None, order: np.ndarray) -> Metrics:
     """All that the encoder derives from the column follows it."""
-    encoder, accumulator = predictor.encoder, MetricAccumulator()
+    encoder, accumulator = head.encoder, MetricAccumulator(head.task)
     for columns in sample.shuffled(column, order):
         batch = encoder.assemble(encoder.look_up(columns)).batch()
-        accumulator.add(predictor.score(batch), batch)
+        accumulator.add(*head.score(batch))
     return accumulator.metrics()

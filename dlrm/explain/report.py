@@ -28,7 +28,8 @@ def check_report_path(path: Path) -> None:
 def write_report(path: Path, found: Explanation, run: Path, file: str) -> None:
     """The page is passed around, so it shows the last parts of paths, and no query of a URL."""
     run, history = run.resolve(), _training_log(run.resolve())
-    daily = ("auc", "log_loss", "calibration") if found.by_day else ()
+    errors = ("auc", "log_loss") if "auc" in found.metrics else ("rmse", "mae")
+    daily = (*errors, "calibration") if found.by_day else ()
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
     template = resources.files(__package__).joinpath("report.html").read_text("utf-8")
     page = environment.from_string(template).render(
@@ -37,7 +38,7 @@ def write_report(path: Path, found: Explanation, run: Path, file: str) -> None:
         file=PurePath(file.partition("?")[0] if "://" in file else file).name,
         learning=history and charts.learning_curves(history),
         calibration=charts.calibration(found.curves),
-        roc=found.metrics["auc"] is not None and charts.roc(found.curves),
+        roc=found.metrics.get("auc") is not None and charts.roc(found.curves),
         daily={metric: charts.by_day(found.by_day, metric) for metric in daily},
     )
     write_text(path, page)

@@ -63,7 +63,7 @@ class Sample:
             ids=take(whole.ids, list(single_tables(settings).values())),
             lengths=lengths,
             items=gather_runs(whole.items, starts.ravel(), lengths.ravel()),
-            labels=whole.labels[rows],
+            labels=whole.labels[..., rows],
             weights=whole.weights[rows] if len(whole.weights) else whole.weights,
         )
 

@@ -20,6 +20,7 @@ from dlrm.durable import staged
 from dlrm.errors import DlrmError
 from dlrm.inference.weights import load_model
 from dlrm.model import Model, NetworkClass
+from dlrm.tasks import output_names, predictions
 
 _ROWS_AT_ONCE = 1 << 18
 
@@ -39,7 +40,7 @@ def export_run(run: Path, out: Path, network: NetworkClass = None) -> None:
         encoder.export(folder / "encoder")
         _write_embeddings(model, encoder, folder / "embeddings")
         try:
-            _write_onnx(_Served(model, encoder.logit_offset).eval(), folder / "model.onnx")
+            _write_onnx(_Served(model, encoder).eval(), folder / "model.onnx")
         except torch.onnx.OnnxExporterError as error:
             reason = str(error.__cause__ or error).strip().partition("\n")[0]
             raise DlrmError(
@@ -48,13 +49,13 @@ def export_run(run: Path, out: Path, network: NetworkClass = None) -> None:
 
 
 class _Served(nn.Module):
-    """The model with a lookup that ONNX can express, and probabilities for its output."""
+    """The model with a lookup that ONNX can express, and an output for each label."""
 
-    def __init__(self, model: Model, logit_offset: float) -> None:
+    def __init__(self, model: Model, encoder: Encoder) -> None:
         super().__init__()
-        self.model, self.logit_offset = model, logit_offset
+        self.model, self.logit_offset, self.tasks = model, encoder.logit_offset, encoder.tasks
 
-    def forward(self, dense: Tensor, ids: Tensor, offsets: Tensor) -> Tensor:
+    def forward(self, dense: Tensor, ids: Tensor, offsets: Tensor) -> list[Tensor]:
         tables = self.model.tables
         summed = dense.new_zeros(offsets.shape[0] - 1, tables.dim)
         if tables.shapes:
@@ -69,7 +70,8 @@ class _Served(nn.Module):
             inside = (ids >= 0) & (rows < tables.starts[table + 1])
             values = nn.functional.embedding(rows.where(inside, len(tables.weight)), tables.weight)
             summed = summed.scatter_add(0, bag[:, None].expand(-1, tables.dim), values.float())
-        return (self.model.logits(Batch(dense, ids, offsets), summed) + self.logit_offset).sigmoid()
+        logits = self.model.logits(Batch(dense, ids, offsets), summed)
+        return predictions(self.tasks, logits + self.logit_offset)
 
 
 def _write_onnx(served: _Served, path: Path) -> None:
@@ -83,7 +85,7 @@ def _write_onnx(served: _Served, path: Path) -> None:
             served,
             example,
             input_names=["dense", "ids", "offsets"],
-            output_names=["probability"],
+            output_names=output_names(served.tasks),
             dynamic_shapes=[free, free, free] if shape.tables else [free, None, None],
             opset_version=18,
             verbose=False,

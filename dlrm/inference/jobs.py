@@ -25,6 +25,7 @@ from dlrm.model import DTYPES, Model, compute_dtype, import_network
 from dlrm.notes import show_notes
 from dlrm.parallel.replica import Replica
 from dlrm.parallel.world import World
+from dlrm.tasks import output_names
 
 Job = dict[str, Any]
 """A command's flags by name."""
@@ -41,11 +42,11 @@ def evaluate_file(world: World, job: Job) -> dict[str, Any]:
 def predict_file(world: World, job: Job) -> int:
     """Writes the scores, and returns how many there are."""
     out, keep = job["out"], job["keep"]
-    names = [*keep, "probability"]
-    if len(set(names)) < len(names):
-        raise DlrmError(f"the output's columns would repeat a name: {', '.join(names)}")
     predictor = _predictor(world, job, splits_input=True)
     encoder, rows = predictor.encoder, 0
+    names = [*keep, *output_names(encoder.tasks)]
+    if len(set(names)) < len(names):
+        raise DlrmError(f"the output's columns would repeat a name: {', '.join(names)}")
     ranks = world if world.size > 1 and not isinstance(predictor, _InLockstep) else None
     scan = Scan(
         encoder, job["file"], labelled=False, keep=keep, settings=predictor.reading, ranks=ranks
@@ -63,9 +64,12 @@ def predict_file(world: World, job: Job) -> int:
             )
         for table in _in_turn(world, tables) if ranks else tables:
             rows += len(table)
-            if world.is_leader:
+            if world.is_leader and len(table):
                 write(table)
                 bar.update(len(table))
+        if world.is_leader and not rows:
+            no_text = [pa.array([], pa.string())] * len(keep)
+            write(pa.table([*no_text, *predictor.outputs(predictor.no_logits()).values()], names))
     if ranks:
         scan.sum_up()
     predictor.log_notes(scan)

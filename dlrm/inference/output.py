@@ -76,7 +76,7 @@ def score_writer(out: str, names: Sequence[str], list_separator: str) -> Iterato
         if suffixes and (codec := CODECS.get(suffixes[-1][1:])):
             file = stack.enter_context(pa.CompressedOutputStream(file, codec))
         if ".parquet" in suffixes:
-            yield stack.enter_context(_parquet_writer(file, names))
+            yield stack.enter_context(_parquet_writer(file))
         else:
             yield _text_writer(file, names, "\t" if ".tsv" in suffixes else ",", list_separator)
 
@@ -112,7 +112,7 @@ def _uploaded(url: str) -> Iterator[BinaryIO]:
 
 
 @contextmanager
-def _parquet_writer(file: BinaryIO, names: Sequence[str]) -> Iterator[Write]:
+def _parquet_writer(file: BinaryIO) -> Iterator[Write]:
     writers: list[pq.ParquetWriter] = []
 
     def write(table: pa.Table) -> None:
@@ -122,9 +122,6 @@ def _parquet_writer(file: BinaryIO, names: Sequence[str]) -> Iterator[Write]:
 
     try:
         yield write
-        if not writers:
-            columns = [*(pa.array([], pa.string()) for _ in names[1:]), pa.array([], pa.float32())]
-            write(pa.table(columns, names=list(names)))
     finally:
         for writer in writers:
             writer.close()

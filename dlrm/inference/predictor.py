@@ -26,6 +26,7 @@ from dlrm.model import Model, NetworkClass, import_network
 from dlrm.notes import log_note
 from dlrm.parallel.prefetch import prefetch
 from dlrm.parallel.worker import choose_device
+from dlrm.tasks import by_label, output_names, predictions
 
 Rows = Any
 """A path or glob, an Arrow table, a pandas or Polars frame, a dict of columns, or rows as dicts."""
@@ -53,22 +54,29 @@ class Predictor:
         self._logits, self.reading = logits, reading
         self._noted: set[str] = set()
 
-    def predict(self, rows: Rows, batch_size: int | None = None) -> NDArray[np.float32]:
-        """Each row's probability of a click, in order.
+    def predict(self, rows: Rows, batch_size: int | None = None) -> Any:
+        """Each row's probability of a click, or its predicted number, in order: a float32 array.
+        With several labels, a dict of such arrays by label.
 
         In a dict of columns a lone value stands for a whole column, so a dict of those is one row.
         """
         if isinstance(rows, dict) and set(map(type, rows.values())) <= _SCALARS:
             # One row says nothing about the share of unknown ids, so it need not count them.
             logits = self.score(self.encoder.encode_rows([rows]), batch_size)
-            return self.outputs(logits)["probability"]
-        blocks = [logits for logits, _, _ in self.scan(rows, batch_size=batch_size)]
-        logits = torch.cat([torch.empty(0, dtype=torch.float32), *blocks])
-        return self.outputs(logits)["probability"]
+        else:
+            blocks = [logits for logits, _, _ in self.scan(rows, batch_size=batch_size)]
+            logits = torch.cat([self.no_logits(), *blocks])
+        return by_label(self.encoder.tasks, list(self.outputs(logits).values()))
+
+    def no_logits(self) -> Tensor:
+        """Those of no rows."""
+        return torch.empty(0, len(self.encoder.tasks), dtype=torch.float32).squeeze(1)
 
     def outputs(self, logits: Tensor) -> dict[str, NDArray[np.float32]]:
-        """What the logits mean, by output column. It overwrites them."""
-        return {"probability": logits.sigmoid_().numpy()}
+        """What the logits mean, by output column."""
+        tasks = self.encoder.tasks
+        values = (own.contiguous().numpy() for own in predictions(tasks, logits))
+        return dict(zip(output_names(tasks), values, strict=True))
 
     def in_memory(self) -> "Predictor":
         """A copy that maps no file, so that its run folder may be overwritten or removed."""
@@ -81,8 +89,12 @@ class Predictor:
         user: str | None = None,
         batch_size: int | None = None,
     ) -> dict[str, Any]:
-        """The metrics on labelled rows, also for each value of `by`, and the AUC per `user`."""
-        return evaluate(self.scan(rows, columns_needed(by, user), True, batch_size), by, user)
+        """The metrics on labelled rows, also for each value of `by`, and the AUC per `user`.
+
+        With several labels, a dict of those by label.
+        """
+        blocks = self.scan(rows, columns_needed(by, user), True, batch_size)
+        return evaluate(blocks, self.encoder.tasks, by, user)
 
     def scan(
         self,

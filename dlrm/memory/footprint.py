@@ -60,6 +60,10 @@ class Footprint:
     def stored_size(self) -> int:
         return DTYPES[self.config.tables.dtype].itemsize
 
+    @property
+    def labels(self) -> int:
+        return max(len(self.config.data.labels), 1)
+
     @functools.cached_property
     def compute_size(self) -> int:
         precision, kernels = self.config.training.precision, self.config.kernels
@@ -119,7 +123,7 @@ class Footprint:
         sample = self.shape.dense * FP32 + math.ceil(sum(ids) * ID) + offsets
         return Layer(
             name="inputs",
-            training=Usage(buffers_per_sample=_BATCHES_HELD * (sample + FP32)),
+            training=Usage(buffers_per_sample=_BATCHES_HELD * (sample + self.labels * FP32)),
             inference=Usage(buffers_per_sample=sample * (self.devices if self.sharded else 1)),
         )
 
@@ -127,8 +131,9 @@ class Footprint:
     def _gpu_extras(self) -> list[Layer]:
         """What a GPU holds beside one step."""
         libraries = Usage(buffers=_CUBLAS_BYTES + _NCCL_BYTES * (self.devices > 1))
+        histograms = Usage(buffers=self.labels * HISTOGRAM_BYTES)
         layers = [
-            Layer(name="validation", training=Usage(buffers=HISTOGRAM_BYTES), inference=Usage()),
+            Layer(name="validation", training=histograms, inference=Usage()),
             Layer(name="libraries", training=libraries, inference=libraries),
         ]
         if not self.config.replay or kernel_name(self.config.kernels, "cuda") != "triton":

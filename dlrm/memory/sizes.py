@@ -4,7 +4,7 @@ import tempfile
 from pathlib import Path
 
 from dlrm.batch import InputShape, TableShape
-from dlrm.config import Config, resolve_defaults
+from dlrm.config import Config, load_config, resolve_defaults
 from dlrm.config.data import ROLES
 from dlrm.errors import DlrmError
 
@@ -13,7 +13,8 @@ def find_sizes(config: Config) -> tuple[InputShape, Config]:
     """The sizes of the config's data, or else those it states, and the config sized to suit."""
     if not config.data.train and config.training.init_from is None:
         shape = stated_shape(config)
-        if idle := config.data.changed("label", "valid", "features", *ROLES):
+        label = ["label"] * config.data.is_one_binary  # Other labels change the network.
+        if idle := config.data.changed(*label, "valid", "features", *ROLES):
             raise DlrmError(f"data.{idle[0]} has no effect without --train")
         return shape, resolve_defaults(config, len(shape.tables), None)
     # Reading data needs Arrow, which stated sizes can do without.
@@ -23,10 +24,12 @@ def find_sizes(config: Config) -> tuple[InputShape, Config]:
     init_from = config.training.init_from
     base = RunFolder(init_from).best(verify=()).encoder() if init_from else None
     if base is not None and not config.data.train:
+        config = load_config(config, base.settings.label_keys())
         return base.shape, resolve_defaults(config, len(base.shape.tables), None)
     with tempfile.TemporaryDirectory(prefix="dlrm-") as folder:
         store = prepare(config, Path(folder, "store"), base)
         shape = store.final_encoder.shape
+        config = load_config(config, store.encoder.settings.label_keys())
         return shape, resolve_defaults(
             config, len(shape.tables), len(store.train), len(store.encoder.settings.statistics)
         )

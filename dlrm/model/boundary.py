@@ -20,9 +20,12 @@ class ModelSpec:
     dim: int
     """The width of a table row."""
     outputs: int = 1
-    """How many logits a sample gets."""
+    """How many logits a sample gets: one for each label, and then one for each regression."""
     label_means: tuple[float, ...] = (0.5,)
-    """Each output's mean label in the training rows, for starting values. It is not saved."""
+    """Each output's mean label in the training rows, for starting values. It is not saved.
+
+    It is 0.5 for a number that is no rate, whose mean is at a logit of 0.
+    """
     seed: int = 0
     """The run's seed. Torch's own generator is already seeded with it."""
 

@@ -8,6 +8,7 @@ from torch.nn import functional
 
 from dlrm.config import ModelConfig
 from dlrm.model.boundary import Features, ModelSpec
+from dlrm.model.experts import Experts
 from dlrm.model.init import initialize_linears
 from dlrm.model.interactions import Cat, Cross, Dot
 from dlrm.model.mlp import MLP, Linear
@@ -36,8 +37,12 @@ class DLRMNetwork(nn.Module):
                 self.interaction = Cat(tables, dim)
             case "cross":
                 self.interaction = Cross(tables, dim, config.cross_layers, config.cross_rank)
-        top = [self.interaction.outputs, *config.top, spec.outputs]
-        self.top = MLP(top, config.dropout, logits=True)
+        top = [self.interaction.outputs, *config.top]
+        self.top: MLP | Experts
+        if config.experts > 1 and config.top:
+            self.top = Experts(top, spec.outputs, config.experts, config.dropout)
+        else:
+            self.top = MLP([*top, spec.outputs], config.dropout, logits=True)
         self.first_order = None
         if config.first_order and tables:
             self.first_order = Linear(tables * dim, spec.outputs, bias=False, fp32=True)
@@ -48,8 +53,11 @@ class DLRMNetwork(nn.Module):
             self.wide = Linear(inputs, spec.outputs, bias=False, fp32=True)
             nn.init.zeros_(self.wide.weight)
         if config.init == "base_rate":
-            logit_bias = self.top.get_parameter(f"fc{len(top) - 1}.bias")
-            logit_bias.detach().copy_(torch.tensor(spec.label_means).logit(eps=1e-6))
+            heads = self.top.heads if isinstance(self.top, Experts) else [self.top]
+            starts = torch.tensor(spec.label_means).logit(eps=1e-6).expand(spec.outputs)
+            for head, start in zip(heads, starts.chunk(len(heads)), strict=True):
+                *_, logit_bias = head.parameters()
+                logit_bias.detach().copy_(start)
 
     def forward(self, features: Features) -> Tensor:
         dense, pooled, seed = features.dense, features.pooled, features.dropout_seed

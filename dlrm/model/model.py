@@ -1,6 +1,6 @@
 """The whole model: the tables, and a network after them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -14,14 +14,18 @@ from dlrm.model.dropout import DropoutSeed
 from dlrm.model.embeddings import Embeddings
 from dlrm.model.fused import FusedModule
 from dlrm.model.init import draw, table_distribution
+from dlrm.model.losses import TaskLosses
 from dlrm.model.networks import NetworkClass, build_network
 from dlrm.model.precision import DTYPES, autocast
+from dlrm.tasks import Task, is_one_binary, stated_tasks
 
 
 class Model(nn.Module):
-    """Dense values [samples, dense] and ids, as in `Batch` -> logits [samples].
+    """Dense values [samples, dense] and ids, as in `Batch` -> logits [samples], or for several
+    labels [samples, labels].
 
     The network is built on the CPU. The tables have no memory yet: the caller places them.
+    Training needs the `tasks` that were fitted to the labels.
     """
 
     def __init__(
@@ -29,7 +33,7 @@ class Model(nn.Module):
         shape: InputShape,
         config: Config,
         network: NetworkClass = None,
-        click_rate: float = 0.5,
+        tasks: Sequence[Task] = (),
     ) -> None:
         super().__init__()
         self.shape, self.config = shape, config
@@ -37,7 +41,11 @@ class Model(nn.Module):
         self.logit_shift = 0.0
         """Added to every logit, where `--init-from` changed the share of negatives kept."""
         names, dim = tuple(table.name for table in shape.tables), config.model.table_dim
-        self.spec = ModelSpec(shape.dense, names, dim, label_means=(click_rate,), seed=config.seed)
+        tasks = tasks or stated_tasks(config.data.binary_labels, config.data.regression)
+        means = tuple(task.mean if task.is_probability else 0.5 for task in tasks)
+        self.spec = ModelSpec(shape.dense, names, dim, len(tasks), means, config.seed)
+        weights = config.model.label_weights
+        self.task_losses = None if is_one_binary(tasks) else TaskLosses(tasks, weights)
         self.tables = Embeddings(shape.tables, dim, DTYPES[config.tables.dtype])
         self.network = build_network(network, self.spec, config)
         for module in self.modules():
@@ -59,7 +67,8 @@ class Model(nn.Module):
         """The one call of the network, in the dtype of the bags' sums [samples * tables, dim]."""
         samples, spec = batch.dense.shape[0], self.spec
         if not samples:  # A device's share may be empty, which many layers refuse.
-            return summed.sum(1, dtype=torch.float32)
+            none = summed.sum(1, dtype=torch.float32)
+            return none[:, None].expand(0, spec.outputs).squeeze(1)
         if self.config.tables.pooling == "mean" and batch.offsets is not None:
             summed = summed / batch.offsets.diff().clamp(min=1)[:, None]
         features = Features(batch.dense, summed.view(samples, len(spec.tables), spec.dim), seed)
@@ -77,7 +86,7 @@ class Model(nn.Module):
                 f"{type(self.network).__name__}.forward must return logits [samples, outputs], "
                 f"here [{samples}, {spec.outputs}], but returned {found}"
             )
-        logits = logits.squeeze(-1).float()
+        logits = (logits if spec.outputs > 1 else logits.squeeze(-1)).float()
         return logits + self.logit_shift if self.logit_shift else logits
 
     def losses(self, logits: Tensor, labels: Tensor) -> Tensor:
@@ -86,6 +95,9 @@ class Model(nn.Module):
         if logits.dim() > labels.dim():
             total = self.losses(logits, labels[:, None].expand_as(logits)).sum(1)
             return total - total.detach() * (1 - 1 / logits.shape[1])
+        if self.task_losses is not None:
+            losses = self.task_losses(logits, labels)
+            return losses.sum(-1) if self.spec.outputs > 1 else losses
         if self.config.model.loss == "mse":
             return (logits.sigmoid() - labels).square()
         return functional.binary_cross_entropy_with_logits(logits, labels, reduction="none")

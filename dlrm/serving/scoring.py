@@ -4,8 +4,6 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-import torch
-
 from dlrm.data import Scan
 from dlrm.data.encode.rows import Rows
 from dlrm.errors import DlrmError
@@ -26,7 +24,7 @@ def score_together(
     predictor: Predictor, queries: Sequence[Query], monitor: Monitor
 ) -> list[Answer | Exception]:
     encoding = _Encoding(predictor, queries, monitor)
-    logits = torch.empty(0, dtype=torch.float32)
+    logits = predictor.no_logits()
     if blocks := encoding.blocks:
         logits = predictor.score((Rows.joined(blocks) if blocks[1:] else blocks[0]).batch())
         monitor.batch_rows.observe(len(logits))

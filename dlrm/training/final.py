@@ -8,6 +8,7 @@ from dlrm.data import Store, UnseenRows
 from dlrm.errors import StoppedError
 from dlrm.notes import log
 from dlrm.parallel.signals import on_stop_signals
+from dlrm.training.calibration import calibrated
 from dlrm.training.divergence import diverged
 from dlrm.training.retraining import warm_start
 from dlrm.training.saving import save_checkpoint
@@ -50,7 +51,8 @@ def learn_held_out(step: Step, store: Store, run: RunFolder, progress: Progress)
         if not step.finite:
             raise diverged(first + int(step.applied) + 1, "the loss on the held-out rows")
         path = run.final_path(progress)
-        save_checkpoint(step, path, store.final_encoder, progress, store.fingerprint)
+        encoder = calibrated(step, store.final_encoder, [store.train, rows])
+        save_checkpoint(step, path, encoder, progress, store.fingerprint)
         with world.heartbeat():
             if world.is_leader:
                 run.prune(config.checkpoint.keep)

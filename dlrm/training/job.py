@@ -62,7 +62,7 @@ def run_job(world: World, job: dict[str, Any]) -> dict[str, Any]:
 
         def build_step(encoder: Encoder) -> Step:
             sharded, precision = is_sharded(), config.training.precision
-            model = Model(encoder.shape, config, network, store.train.click_rate)
+            model = Model(encoder.shape, config, network, store.tasks)
             model.compute_dtype = compute_dtype(precision, config.kernels, world.device)
             return Step(Replica(model, world, sharded))
 

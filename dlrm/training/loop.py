@@ -6,15 +6,17 @@ import signal
 import time
 from collections.abc import Generator, Iterator
 from contextlib import ExitStack, closing, contextmanager
+from typing import Any
 
 from dlrm.batch import Batch
 from dlrm.checkpoint import Checkpoint, Progress, RunFolder
 from dlrm.config import Config
 from dlrm.data import Store, UnseenRows
 from dlrm.errors import StoppedError
-from dlrm.metrics import Metrics
+from dlrm.metrics import total_loss
 from dlrm.optim import rate_factor
 from dlrm.parallel.signals import on_stop_signals
+from dlrm.training.calibration import calibrated
 from dlrm.training.divergence import diverged, first_non_finite
 from dlrm.training.profile import PROFILED_STEPS, profiled
 from dlrm.training.reporter import Reporter
@@ -103,7 +105,7 @@ class Loop:
             self._log()
         metrics = None
         if validating:
-            with self._untimed(), self.step.optimizer.averaged():
+            with self._untimed():
                 metrics = self._validate()
             self._agree_to_stop()  # The run may end here, before another vote arrives.
         is_best = metrics is not None and self.progress.best_step == step
@@ -160,21 +162,23 @@ class Loop:
         self.step.loss_sum.zero_()
         self._logged_step, self._unlogged_samples = self.progress.step, 0
 
-    def _validate(self) -> Metrics | None:
+    def _validate(self) -> dict[str, Any] | None:
         """The metrics, unless a signal puts the validation off until the run resumes."""
-        summary = validate(self.step.replica, self.store, self._agree_to_stop)
+        tasks = calibrated(self.step, self.store.encoder, [self.store.train]).tasks
+        with self.step.optimizer.averaged():
+            summary = validate(self.step.replica, self.store, tasks, self._agree_to_stop)
         if summary is None:
             return None
         (metrics, curves), step = summary, self.progress.step
-        if not math.isfinite(metrics["log_loss"] or 0):
+        if not math.isfinite((loss := total_loss(metrics)) or 0):
             raise diverged(step, f"the validation loss of {self.world.scope()}network")
         stop_on = self.config.training.stop_on
         is_best = record_validation(self.progress, metrics, self._on_schedule(), stop_on)
-        if self._reporter and metrics["log_loss"] is not None:
+        if self._reporter and loss is not None:
             self._reporter.validation(metrics, curves, is_best)
         return metrics
 
-    def _callback_stops(self, metrics: Metrics) -> bool:
+    def _callback_stops(self, metrics: dict[str, Any]) -> bool:
         if ask := self.world.ask_launcher:
             with self._untimed(), self.world.heartbeat():
                 stop = self.world.is_leader and ask([self.progress.step, metrics])
@@ -188,7 +192,8 @@ class Loop:
         is_new = progress.step > self._first_step  # A resumed run has its first step on disk.
         with self._untimed():
             if is_new:
-                save_checkpoint(self.step, path, store.encoder, progress, store.fingerprint)
+                encoder = calibrated(self.step, store.encoder, [store.train])
+                save_checkpoint(self.step, path, encoder, progress, store.fingerprint)
             with self.world.heartbeat():
                 if is_leader and is_new:
                     self.run.prune(self.config.checkpoint.keep)

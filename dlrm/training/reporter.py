@@ -14,7 +14,7 @@ from tqdm import tqdm
 from dlrm.checkpoint import Progress
 from dlrm.config import Config, dump_config
 from dlrm.durable import write_text
-from dlrm.metrics import Curves, Metrics
+from dlrm.metrics import Curves, Metrics, each_label, total_loss
 from dlrm.notes import log
 
 _PR_THRESHOLDS = 201
@@ -64,38 +64,45 @@ class Reporter:
         """Keeps time spent on validation or a checkpoint out of the training rate."""
         self._clock += seconds
 
-    def validation(self, metrics: Metrics, curves: Curves, is_best: bool) -> None:
-        step = self._progress.step
-        self._record("valid", metrics)
-        self._plot_precision_and_recall(curves)
-        self._tabulate_calibration(curves)
-        auc = "undefined" if metrics["auc"] is None else f"{metrics['auc']:.4f}"
-        if (user_auc := metrics.get("user_auc")) is not None:
-            auc += f", per user {user_auc:.4f}"
-        best = " (best)" if is_best else ""
-        log.info("step %d: AUC %s, log loss %.4f%s", step, auc, metrics["log_loss"], best)
+    def validation(self, metrics: dict[str, Any], curves: list[Curves], is_best: bool) -> None:
+        labels, loss = each_label(metrics), total_loss(metrics)
+        self._record("valid", {"loss": loss, "labels": labels} if len(labels) > 1 else metrics)
+        for (label, own), own_curves in zip(labels.items(), curves, strict=True):
+            group = f"valid/{label}" if label else "valid"
+            if label:
+                self._add_scalars(group, own)
+            if len(own_curves.clicks):
+                self._tabulate_calibration(group, own_curves)
+                if "auc" in own:
+                    self._plot_precision_and_recall(group, own_curves)
+        scores = ", ".join(f"{label} {_headline(own)}".lstrip() for label, own in labels.items())
+        kind, best = "log loss" if "log_loss" in labels.get("", ()) else "loss", " (best)" * is_best
+        log.info("step %d: %s, %s %.4f%s", self._progress.step, scores, kind, loss, best)
 
     def close(self) -> None:
         self._bar.close()
         self._board.close()
 
-    def _record(self, split: str, values: Metrics) -> None:
+    def _record(self, split: str, values: dict[str, Any]) -> None:
         step = self._progress.step
         line = {"split": split, "step": step, "epoch": self._progress.epoch, **values}
         with self._metrics_path.open("a") as file:
             file.write(json.dumps(line) + "\n")
-        for name, value in values.items():
-            if value is not None and name not in ("rows", "users"):
-                self._board.add_scalar(f"{split}/{name}", value, step)
+        self._add_scalars(split, values)
 
-    def _plot_precision_and_recall(self, curves: Curves) -> None:
+    def _add_scalars(self, group: str, values: dict[str, Any]) -> None:
+        for name, value in values.items():
+            if value is not None and name not in ("rows", "users", "labels"):
+                self._board.add_scalar(f"{group}/{name}", value, self._progress.step)
+
+    def _plot_precision_and_recall(self, group: str, curves: Curves) -> None:
         bins = (curves.probabilities * (_PR_THRESHOLDS - 1)).astype(int)
         hits, false_alarms = (
             np.bincount(bins, weight, _PR_THRESHOLDS)[::-1].cumsum()[::-1]
             for weight in (curves.clicks, curves.others)
         )
         self._board.add_pr_curve_raw(
-            "valid/precision_recall",
+            f"{group}/precision_recall",
             hits,
             false_alarms,
             false_alarms[0] - false_alarms,
@@ -106,8 +113,8 @@ class Reporter:
             _PR_THRESHOLDS,
         )
 
-    def _tabulate_calibration(self, curves: Curves) -> None:
-        """For each twentieth of the rows by score, its click rate beside its mean prediction."""
+    def _tabulate_calibration(self, group: str, curves: Curves) -> None:
+        """For each twentieth of the rows by score, its mean label beside its mean prediction."""
         weight = curves.clicks + curves.others
         bins = ((weight.cumsum() - weight / 2) / weight.sum() * _CALIBRATION_BINS).astype(int)
         total, clicks, predicted = (
@@ -119,8 +126,15 @@ class Reporter:
             for w, c, p in zip(total, clicks, predicted, strict=True)
             if w
         ]
-        table = "\n".join(["| predicted | clicked | weight |", "|---|---|---|", *rows])
-        self._board.add_text("valid/calibration_table", table, self._progress.step)
+        table = "\n".join(["| predicted | observed | weight |", "|---|---|---|", *rows])
+        self._board.add_text(f"{group}/calibration_table", table, self._progress.step)
+
+
+def _headline(metrics: Metrics) -> str:
+    name, form = ("auc", ".4f") if "auc" in metrics else ("rmse", ".5g")
+    text = f"{name.upper()} {'undefined' if metrics[name] is None else format(metrics[name], form)}"
+    user_auc = metrics.get("user_auc")
+    return text if user_auc is None else f"{text}, per user {user_auc:.4f}"
 
 
 def _trim(path: Path, progress: Progress) -> None:

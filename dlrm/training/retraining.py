@@ -11,7 +11,7 @@ from dlrm.model import DTYPES
 from dlrm.training.resume import RESUMABLE_KEYS, differences
 from dlrm.training.step import Step
 
-_MAY_CHANGE = ("model.dropout", "model.loss")
+_MAY_CHANGE = ("model.dropout", "model.loss", "model.label_weights")
 
 
 def inherit(base: Checkpoint, config: Config) -> Config:

@@ -58,8 +58,11 @@ def set_up(
     with _store_folder(run, config, known, resumed) as folder:
         store = prepare(config, folder, known, resumed, shared)
         accepted = saved_settings + [other.flatten() for other in earlier]
+        config = load_config(config, store.encoder.settings.label_keys())
         refuse_unused_keys(config, store.encoder.shape.dense, has_data=True, saved=accepted)
         config = resolve_precision(_resolved(config, store), device, earlier[0] if saved else None)
+        if (stop_on := config.training.stop_on) != "log_loss" and not config.data.label:
+            raise DlrmError(f"training.stop_on={stop_on} needs a binary label: leave it out")
         if config.training.stop_on == "user_auc" and not store.encoder.settings.user:
             raise DlrmError("training.stop_on=user_auc needs the users' column in data.user")
         if saved:
@@ -75,8 +78,7 @@ def set_up(
 def _resolved(config: Config, store: Store) -> Config:
     """`config` with all that the data decided written into it."""
     encoder = store.encoder
-    roles = {f"data.{role}": columns for role, columns in encoder.roles().items()}
-    decided: dict[str, Any] = {"data.label": encoder.label, **roles}
+    decided: dict[str, Any] = {f"data.{role}": names for role, names in encoder.roles().items()}
     if config.training.init_from and encoder.history:
         decided |= {f"data.{key}": getattr(encoder.settings, key) for key in RETRAINING_KEYS}
     if not (store.valid or config.training.epochs or config.training.max_steps):

@@ -22,8 +22,8 @@ class TrainedRun:
     path: Path
     steps: int
     best_step: int | None
-    metrics: dict[str, float | int | None]
-    """On the validation rows, at `best_step`."""
+    metrics: dict[str, Any]
+    """On the validation rows, at `best_step`. With several labels, by label."""
 
     def __fspath__(self) -> str:
         return str(self.path)
@@ -34,7 +34,8 @@ def train(
     *,
     train: Source = None,
     valid: Source = None,
-    label: str | None = None,
+    label: str | Sequence[str] | None = None,
+    regression: str | Sequence[str] | None = None,
     out: str | Path | None = None,
     devices: int | None = None,
     device: DeviceKind | None = None,
@@ -67,6 +68,7 @@ def train(
         base,
         set or {},
         label=label,
+        regression=regression,
         out=out,
         devices=devices,
         device=device,

@@ -1,11 +1,12 @@
 """When a run validates, which validation is the best, and when the run is finished."""
 
 import math
+from typing import Any
 
 from dlrm.checkpoint import Progress
 from dlrm.config import Config
 from dlrm.config.training import StopMetric
-from dlrm.metrics import Metrics
+from dlrm.metrics import each_label, total_loss
 
 _DEFAULT_EPOCHS, _DEFAULT_PATIENCE = 10, 4
 _MANY_ROWS = 100_000
@@ -50,7 +51,8 @@ def is_validation_step(config: Config, rows: int, step: int) -> bool:
 def ran_out_of_patience(config: Config, progress: Progress) -> bool:
     patience = config.training.patience
     if patience is None:  # On many rows, a worse metric is no accident.
-        is_sure = progress.epoch > 0 and (progress.best.get("rows") or 0) >= _MANY_ROWS
+        rows = min(own.get("rows") or 0 for own in each_label(progress.best).values())
+        is_sure = progress.epoch > 0 and rows >= _MANY_ROWS
         patience = _DEFAULT_PATIENCE // 2 if is_sure else _DEFAULT_PATIENCE
     return 0 < patience <= progress.stale_validations
 
@@ -63,7 +65,7 @@ def is_finished(config: Config, progress: Progress, rows: int) -> bool:
 
 
 def record_validation(
-    progress: Progress, metrics: Metrics, on_schedule: bool, stop_on: StopMetric = "log_loss"
+    progress: Progress, metrics: dict[str, Any], on_schedule: bool, stop_on: StopMetric = "log_loss"
 ) -> bool:
     """Notes a validation, and tells whether it is the best so far.
 
@@ -84,7 +86,9 @@ def record_validation(
     return True
 
 
-def _loss(metrics: Metrics, stop_on: StopMetric) -> float | None:
-    """The metric, with a sign that makes lower better."""
-    value = metrics.get(stop_on)
-    return value if value is None or stop_on == "log_loss" else -value
+def _loss(metrics: dict[str, Any], stop_on: StopMetric) -> float | None:
+    """The metric, with a sign that makes lower better. An AUC is the mean over the labels."""
+    if stop_on == "log_loss":
+        return total_loss(metrics)
+    values = [v for own in each_label(metrics).values() if (v := own.get(stop_on)) is not None]
+    return -sum(values) / len(values) if values else None

@@ -1,6 +1,7 @@
 """Scores the validation rows, each device its share."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -8,20 +9,27 @@ from torch import Tensor
 
 from dlrm.batch import Batch
 from dlrm.data import Store
-from dlrm.metrics import Curves, MetricAccumulator, Metrics, ScoreHistogram, mean_auc
+from dlrm.metrics import Curves, MetricAccumulator, Metrics, ScoreHistogram, by_task, mean_auc
 from dlrm.parallel.replica import Replica
 from dlrm.parallel.world import World
+from dlrm.tasks import Task, by_label
 
 MIN_BATCH = 2048
 _BATCHES_PER_VOTE = 32
 
 
 def validate(
-    replica: Replica, store: Store, interrupted: Callable[[], bool]
-) -> tuple[Metrics, Curves] | None:
-    """The same result on every rank, or None once `interrupted`, a collective, says so."""
+    replica: Replica, store: Store, tasks: Sequence[Task], interrupted: Callable[[], bool]
+) -> tuple[dict[str, Any], list[Curves]] | None:
+    """The metrics, by label if there are several, and each label's curves.
+
+    They are the same on every rank, or None once `interrupted`, a collective, says so. Unless there
+    is just one binary label, each label's metrics have `loss`, its part of the training loss.
+    """
     world, config, users = replica.world, replica.model.config, store.valid.users
-    histogram = ScoreHistogram(world.device)
+    task_losses = replica.model.task_losses
+    histograms = [ScoreHistogram(world.device, task) for task in tasks]
+    sums = torch.zeros(len(tasks) + 1, dtype=torch.float64, device=world.device)
     batch_size = max(config.training.batch_size or 0, MIN_BATCH)
     shares = store.valid.batches(batch_size, share=world.share)
     scored, their_users = [], []
@@ -29,17 +37,30 @@ def validate(
         if number % _BATCHES_PER_VOTE == 0 and interrupted():
             return None
         batch, logits = routed.batch, replica.score_routed(routed) + store.encoder.logit_offset
-        histogram.add(logits, batch)
-        if users is not None and batch.labels is not None:
-            weights = torch.ones_like(logits) if batch.weights is None else batch.weights
-            scored.append(torch.stack([logits, batch.labels, weights], 1))
+        for histogram, own in zip(histograms, by_task(logits, batch), strict=True):
+            histogram.add(*own)
+        assert batch.labels is not None
+        weights = logits.new_ones(len(batch)) if batch.weights is None else batch.weights
+        if task_losses is not None:
+            losses = task_losses(logits, batch.labels).view(len(batch), len(tasks))
+            sums[:-1] += weights.double() @ losses.double()
+            sums[-1] += weights.sum(dtype=torch.float64)
+        if users is not None:
+            scored.append(torch.column_stack([logits, batch.labels, weights]))
             their_users.append(
                 users[number * batch_size + batch.global_place.first :][: len(batch)]
             )
-    metrics, curves = histogram.summary(world.all_reduce)
-    if scored:
-        metrics |= _user_auc(world, torch.cat(scored), np.concatenate(their_users))
-    return metrics, curves
+    metrics, curves = zip(*(each.summary(world.all_reduce) for each in histograms), strict=True)
+    if task_losses is not None:
+        world.all_reduce(sums)
+        *totals, weight = sums.tolist()
+        for own_metrics, total in zip(metrics, totals, strict=True):
+            own_metrics["loss"] = total / weight if weight and own_metrics["rows"] else None
+    for n, task in enumerate(tasks):
+        if scored and task.is_binary:
+            columns = torch.cat(scored)[:, [n, len(tasks) + n, -1]]
+            metrics[n].update(_user_auc(world, columns, np.concatenate(their_users)))
+    return by_label(tasks, metrics), list(curves)
 
 
 def _user_auc(world: World, scored: Tensor, users: np.ndarray) -> Metrics:

@@ -99,7 +99,7 @@ def test_mistakes_get_a_message(trained, log, tmp_path):
     for arguments, message in [
         (["train", "--train", log, "--label", "click"], "--out"),
         (["predict", trained, log, "--out", tmp_path / "scores.json"], "cannot write .json"),
-        (["train", "--label", "a", "--label=b"], "--label takes one value, but was given a and b"),
+        (["train", "--out", "a", "--out=b"], "--out takes one value, but was given a and b"),
         (["predict", trained, log, "--out", out, "--out", log], "--out takes one value"),
         (["evaluate", tmp_path / "none", log, "--by", "a", "--by", "a"], "does not exist"),
         (["train", tmp_path / "none.yaml"], "no config file"),

@@ -9,6 +9,7 @@ from dlrm import DLRM, DlrmError
 from dlrm.batch import InputShape, TableShape
 from dlrm.config import load_config
 from dlrm.model import Model
+from dlrm.tasks import Task
 
 SHAPE = InputShape(3, (TableShape("a", 5), TableShape("b", 4000)))
 
@@ -78,7 +79,7 @@ def test_parameters_start_as_documented(init, table_std, weight_std, bias_std):
 
 
 def test_by_default_biases_start_at_zero_and_the_logits_at_the_click_rate():
-    state = Model(SHAPE, load_config(), click_rate=0.03).network_state()
+    state = Model(SHAPE, load_config(), tasks=[Task(mean=0.03)]).network_state()
     biases = {name: value for name, value in state.items() if "bias" in name}
     assert biases.pop("top/fc3/bias").sigmoid().item() == pytest.approx(0.03)
     assert len(biases) == 4 and not any(bias.any() for bias in biases.values())

@@ -29,6 +29,7 @@ from dlrm.data.schema.infer import with_date_orders
 from dlrm.data.schema.times import ANY_UNIX_TIME, LEAST_UNIX_TIME
 from dlrm.errors import DlrmError
 from dlrm.notes import log
+from dlrm.tasks import Task, output_names, stated_tasks
 
 if TYPE_CHECKING:
     from dlrm.batch import Batch, InputShape
@@ -51,7 +52,10 @@ class Encoder:
         vocabularies: Vocabularies,
         history: History | None,
         statistics: Statistics | None = None,
+        tasks: Sequence[Task] = (),
     ) -> None:
+        # One binary label has no units to be fitted, and format 1 saved no task.
+        self.tasks = stated_tasks(settings.labels, []) if settings.is_one_binary else tuple(tasks)
         self.settings, self.vocabularies, self.history = settings, vocabularies, history
         self.scales, self.statistics = list(scales), statistics
         numeric, columns = len(settings.numeric), len(settings.numeric + settings.timestamps)
@@ -72,11 +76,6 @@ class Encoder:
         self.tables = [*ids[: self._singles], *derived, *ids[self._singles :]]
 
     @property
-    def label(self) -> str:
-        assert self.settings.label is not None
-        return self.settings.label
-
-    @property
     def logit_offset(self) -> float:
         """Added to a logit, it undoes the down-sampling of negatives."""
         return math.log(self.settings.negative_rate)
@@ -95,7 +94,9 @@ class Encoder:
     def describe(self) -> str:
         rows = {table.name: f" ({table.rows:,} rows)" for table in self.vocabularies.tables}
         weight = [self.settings.weight] if self.settings.weight else []
-        roles = {"label": [self.label], "weight": weight, **self.roles()}
+        numbers = [f"{task.name} ({task.kind})" for task in self.tasks if not task.is_binary]
+        roles = {"label": self.settings.binary_labels, "regression": numbers, "weight": weight}
+        roles |= self.roles()
         if self.statistics:
             roles["statistics"] = ["*".join(group) for group in self.statistics.groups]
         return "\n".join(
@@ -135,10 +136,10 @@ class Encoder:
         if self.statistics:
             dense.append(self._counted.dense(columns.statistics))
         rows = join_columns(dense, ids, columns.lengths, columns.items)
-        labelled = len(columns.labels) == len(rows.dense)
+        labelled = columns.labels.shape[-1] == len(rows.dense)
         weighted = self.settings.weight and len(columns.weights) == len(rows.dense)
         return rows._replace(
-            labels=columns.labels if labelled else None,
+            labels=np.ascontiguousarray(columns.labels.T) if labelled else None,
             weights=columns.weights if weighted else None,
         )
 
@@ -158,7 +159,8 @@ class Encoder:
 
         def layout(encoder: Encoder) -> list[Any]:
             sizes = [table.hashed and table.rows for table in encoder.vocabularies.tables]
-            return [encoder.scales, [table.name for table in encoder.tables], sizes]
+            names = [table.name for table in encoder.tables]
+            return [encoder.scales, names, sizes, encoder._fitted_tasks()]
 
         def keeps_rows(table: int) -> bool:
             old, new = (encoder.vocabularies.entries(table).keys for encoder in (base, self))
@@ -178,8 +180,12 @@ class Encoder:
 
     def digest(self) -> bytes:
         """Of what was fitted, and not of how the files were read."""
-        fitted = json.dumps([self.scales, self.tables, self.settings.negative_rate]).encode()
+        facts = [self.scales, self.tables, self.settings.negative_rate, *self._fitted_tasks()]
+        fitted = json.dumps(facts).encode()
         return hashlib.sha256(fitted + self.vocabularies.arrays["keys"].tobytes()).digest()
+
+    def _fitted_tasks(self) -> Sequence[Task]:
+        return () if self.settings.is_one_binary else self.tasks
 
     def lineage(self) -> str:
         """Of all that a store takes over from this encoder."""
@@ -203,6 +209,7 @@ class Encoder:
             "id_tables": [table._asdict() for table in self.vocabularies.tables],
             "history": history,
             "click_rate": self.statistics and self.statistics.rate,
+            "tasks": [task._asdict() for task in self._fitted_tasks()],
         }
         write_manifest(folder / _MANIFEST, content)
 
@@ -230,7 +237,8 @@ class Encoder:
                 counts = Counts(*(arrays.pop(f"counted_{name}") for name in Counts._fields))
                 statistics = Statistics(groups, settings.categorical, content["click_rate"], counts)
             tables = [IdTable(**table) for table in content["id_tables"]]
-            return cls(settings, scales, Vocabularies(tables, arrays), history, statistics)
+            tasks = [Task(**task) for task in content.get("tasks", [])]
+            return cls(settings, scales, Vocabularies(tables, arrays), history, statistics, tasks)
 
     def export(self, folder: Path) -> None:
         """Writes JSON and Parquet from which encoding can be redone without this package."""
@@ -254,6 +262,7 @@ class Encoder:
             "list_separators": marks,
             "timestamps": self.settings.timestamps,
             "logit_offset": self.logit_offset,
+            "outputs": dict(zip(output_names(self.tasks), self.settings.labels, strict=True)),
             "dense": [scale._asdict() for scale in self.scales],
             "tables": tables,
         }

@@ -27,7 +27,7 @@ def row_hashes(columns: Columns, is_used: Sequence[bool]) -> np.ndarray:
             sums = np.concatenate([np.zeros(1, np.uint64), np.cumsum(keys)])
             keys = np.diff(sums[np.append(0, lengths.cumsum())])
         values.append(keys)
-    return combine_hashes(itertools.compress(values, is_used), len(columns.labels))
+    return combine_hashes(itertools.compress(values, is_used), columns.ids.shape[1])
 
 
 def combine_hashes(columns: Iterable[np.ndarray], rows: int) -> np.ndarray:
@@ -121,7 +121,13 @@ def _are_in(hashes: np.ndarray, ascending: np.ndarray) -> np.ndarray:
 
 
 def has_copies(hashes: np.ndarray, labels: np.ndarray) -> bool:
-    """Whether rows were logged or exported twice. Rows that only look alike differ in label."""
+    """Whether rows were logged or exported twice. Rows that only look alike differ in label.
+
+    Each of the `labels` is cut into two classes at its mean, and the most evenly cut one is used.
+    """
+    known = np.nan_to_num(np.atleast_2d(labels))
+    classes = known > known.mean(axis=1, keepdims=True, dtype=np.float64)
+    labels = classes[np.abs(classes.mean(axis=1) - 0.5).argmin()]
     _, places, counts = np.unique(hashes, return_inverse=True, return_counts=True)
     for side in {1, int(labels.mean() < 0.5)}:
         own = np.bincount(places, labels == side)

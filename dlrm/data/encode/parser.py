@@ -44,9 +44,10 @@ class Columns(NamedTuple):
     labels: np.ndarray
     weights: np.ndarray
     users: np.ndarray
-    """[rows] each: float32, float32 and int64 keys, or empty where they are not read."""
+    """[rows] each: float32, float32 and int64 keys, or empty where they are not read. Several
+    labels are [labels, rows]. One that is missing is NaN."""
     statistics: np.ndarray
-    """float32 [2 * groups, rows], once the ids have been looked up."""
+    """float32 [values, rows], once the ids have been looked up."""
 
     def by_table(self) -> list[tuple[np.ndarray | None, np.ndarray]]:
         """Each id table's bag lengths, where it has them, and its ids."""
@@ -131,13 +132,13 @@ def id_tables(settings: DataConfig) -> dict[str, str]:
 class Parser:
     def __init__(self, settings: DataConfig, labelled: bool, with_users: bool = False) -> None:
         self.settings = settings
-        self.label = settings.label if labelled else None
+        self.labels = settings.labels if labelled else []
         self.weight = settings.weight if labelled else None
         self.user = settings.user if with_users else None
-        named = [self.label, self.weight, *settings.feature_columns(), self.user]
+        named = [*self.labels, self.weight, *settings.feature_columns(), self.user]
         self.wanted = list(dict.fromkeys(filter(None, named)))
         self._own = {name: settings.for_column(name) for name in settings.feature_columns()}
-        self._negatives: set[float] = set()
+        self._negatives = {name: set[float]() for name in self.labels}
 
     def parse(
         self,
@@ -157,7 +158,7 @@ class Parser:
             is_bad[np.searchsorted(block.places, list(block.unreadable))] = True
         problem = next(block.problems(), "")
         while True:
-            if self.label and is_bad[rows].any():
+            if self.labels and is_bad[rows].any():
                 good = ~is_bad[rows]
                 arrays, rows = {name: a.filter(good) for name, a in arrays.items()}, rows[good]
             try:
@@ -172,7 +173,7 @@ class Parser:
                     f"{repr(array[first].as_py())[:80]} {bad.problem}"
                 )
                 # Where even a missing value is refused, the column's type is at fault.
-                is_type = not self.label and array.filter(bad.mask).null_count
+                is_type = not self.labels and array.filter(bad.mask).null_count
                 if is_type or not self.settings.skip_bad_rows:
                     raise DlrmError(
                         f"{found}. To skip such rows, set data.skip_bad_rows=true"
@@ -205,9 +206,13 @@ class Parser:
         def as_numbers(name: str) -> Convert:
             return functools.partial(cells.as_numbers, settings=own.get(name), decimal=decimal)
 
-        labels = (
-            _blaming([self.label], self._labels, arrays[self.label]) if self.label else _NOT_READ
-        )
+        def as_labels(name: str) -> Convert:
+            if name in settings.regression:
+                return lambda column: _targets(cells.as_numbers(column, settings, decimal))
+            return functools.partial(self._classes, name)
+
+        each_label = [*each(self.labels, as_labels)] or [_NOT_READ]
+        labels = np.stack(each_label) if len(each_label) > 1 else each_label[0]
         weighed = [self.weight] if self.weight else []
         weights = next(each(weighed, lambda n: lambda a: _weights(as_numbers(n)(a))), _NOT_READ)
         numbers = matrix(settings.numeric, joined(settings.numeric, as_numbers), np.float32)
@@ -228,12 +233,14 @@ class Parser:
         columns = Columns(numbers, seconds, ids, lengths, items, *about_rows, numbers[:0])
         return columns, [text, *(bag[2] for bag in bags)]
 
-    def _labels(self, column: pa.Array) -> np.ndarray:
+    def _classes(self, name: str, column: pa.Array) -> np.ndarray:
         labels = cells.as_labels(column, self.settings.positive)
-        self._negatives.update(value for value in (0, -1) if (labels == value).any())
-        if len(self._negatives) > 1:
+        if self.settings.is_one_binary:
+            cells.refuse(np.isnan(labels), "is a missing label")
+        self._negatives[name].update(value for value in (0, -1) if (labels == value).any())
+        if len(self._negatives[name]) > 1:
             raise DlrmError(
-                f"the label {self.label!r} holds both 0 and -1. If both mean no click, set "
+                f"the label {name!r} holds both 0 and -1. If both mean no click, set "
                 "data.positive=1. If one means unknown, remove those rows"
             )
         return np.maximum(labels, 0)
@@ -279,6 +286,11 @@ def _hash(text: pa.Array) -> tuple[np.ndarray, pa.Array]:
     keys = ids.hash_cells(*cells.buffers(text))
     cells.refuse(keys == ids.INEXACT_KEY, cells.INEXACT_ID)
     return keys, text
+
+
+def _targets(numbers: np.ndarray) -> np.ndarray:
+    cells.refuse(np.abs(numbers) >= 1e30, "is too large to predict")
+    return numbers.astype(np.float32)
 
 
 def _weights(numbers: np.ndarray) -> np.ndarray:

@@ -77,7 +77,7 @@ class Scan:
         self.notes: list[str] = []
         self.id_counts: dict[str, IdCount] = {}
         settings = for_scanning(encoder.settings, settings)
-        label = [settings.label or ""] * labelled
+        label = settings.labels * labelled
         self.source = Source.of(source, settings, [*settings.feature_columns(), *keep, *label])
         if settings.weight and fold(settings.weight) not in map(fold, self.source.columns):
             settings = settings.model_copy(update={"weight": None})

@@ -3,6 +3,7 @@
 They tell a model about ids that are too rare to learn a table row for.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -17,6 +18,7 @@ KEY_FACTOR = 0x9E3779B97F4A7C15
 
 Group = Sequence[str]
 """One to three id columns."""
+Rate = float | list[float]
 
 
 class Counts(NamedTuple):
@@ -25,7 +27,8 @@ class Counts(NamedTuple):
     keys: np.ndarray
     slots: np.ndarray
     counts: np.ndarray
-    """float32 [2 + keys, 2]: rows and clicks, after two lines of zeros for what is not there."""
+    """float32 [2 + keys, 2 * labels]: each label's rows and clicks, after two lines of zeros for
+    what is not there. A number's clicks are the sum of its `Task.as_rates`."""
 
     @classmethod
     def of(cls, keys: np.ndarray, counts: np.ndarray) -> "Counts":
@@ -33,7 +36,7 @@ class Counts(NamedTuple):
         return cls(keys, build_index(keys, len(keys))[0], padded)
 
     def find(self, keys: np.ndarray) -> np.ndarray:
-        """[..., 2]: the rows and clicks of `keys` [...]."""
+        """[..., 2 * labels]: the rows and clicks of `keys` [...]."""
         from dlrm.kernels import ids
 
         spans = np.array([[0, 0, len(self.slots), 0, len(self.keys)]])
@@ -41,27 +44,32 @@ class Counts(NamedTuple):
         return self.counts.take(places.reshape(keys.shape), axis=0)
 
     def to_table(self) -> pa.Table:
-        rows, clicks = self.counts[RESERVED_ROWS:].T
-        return pa.table({"key": self.keys, "rows": rows, "clicks": clicks})
+        columns = self.counts[RESERVED_ROWS:].T
+        suffixes = [f"_{n}" for n in range(len(columns) // 2)] if len(columns) > 2 else [""]
+        names = [kind + suffix for suffix in suffixes for kind in ("rows", "clicks")]
+        return pa.table([self.keys, *columns], names=["key", *names])
 
 
 class Statistics:
-    """`columns` name the lines of the keys that it is given."""
+    """`columns` name the lines of the keys that it is given. `rate` is the overall one, or with
+    several labels a list of those."""
 
     def __init__(
-        self, groups: Sequence[Group], columns: Sequence[str], rate: float, counts: Counts
+        self, groups: Sequence[Group], columns: Sequence[str], rate: Rate, counts: Counts
     ) -> None:
         self.groups, self.rate, self.counts = groups, rate, counts
         self._combine = KeyCombiner([[columns.index(name) for name in group] for group in groups])
 
     def values(self, keys: np.ndarray) -> np.ndarray:
-        """From ids' keys [columns, rows] to [2 * groups, rows], in the order of `value_names`."""
+        """From ids' keys [columns, rows] to [values, rows], in the order of `value_names`."""
         found = self.counts.find(self._combine(keys))
-        return as_values(found, self.rate).reshape(2 * len(self.groups), keys.shape[1])
+        values = as_values(found, self.rate)
+        return values.reshape(len(self.groups) * values.shape[1], keys.shape[1])
 
 
-def value_names(groups: Sequence[Group]) -> list[str]:
-    return [f"{'*'.join(group)}:{kind}" for group in groups for kind in ("count", "rate")]
+def value_names(groups: Sequence[Group], labels: Sequence[str]) -> list[str]:
+    rates = [f"rate:{label}" for label in labels] if len(labels) > 1 else ["rate"]
+    return [f"{'*'.join(group)}:{kind}" for group in groups for kind in ("count", *rates)]
 
 
 class KeyCombiner:
@@ -82,8 +90,11 @@ class KeyCombiner:
         return (keys[self._lines] * self._factors).sum(axis=1) + self._starts
 
 
-def as_values(counts: np.ndarray, rate: float) -> np.ndarray:
-    """From [..., rows, 2] to [..., 2, rows]: the log of the count, and the smoothed log-odds."""
-    rows, clicks = counts[..., 0], counts[..., 1]
-    odds = (clicks + PRIOR_ROWS * rate) / (rows - clicks + PRIOR_ROWS * (1 - rate))
-    return np.log(np.stack([rows + 1, odds], axis=-2), dtype=np.float32)
+def as_values(counts: np.ndarray, rate: Rate) -> np.ndarray:
+    """From [..., rows, 2 * labels] to [..., 1 + labels, rows]: the log of the largest count, and
+    each label's smoothed log-odds."""
+    values = [functools.reduce(np.maximum, np.moveaxis(counts[..., ::2], -1, 0)) + 1]
+    for n, own in enumerate(rate if isinstance(rate, list) else [rate]):
+        rows, clicks = counts[..., 2 * n], counts[..., 2 * n + 1]
+        values.append((clicks + PRIOR_ROWS * own) / (rows - clicks + PRIOR_ROWS * (1 - own)))
+    return np.log(np.stack(values, axis=-2), dtype=np.float32)

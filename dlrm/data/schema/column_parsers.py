@@ -158,7 +158,7 @@ def is_among(text: pa.Array, words: Sequence[str]) -> pa.Array:
 
 
 def as_labels(cells: pa.Array, positive: str | None) -> np.ndarray:
-    """1 for a click, and 0 or -1 for none."""
+    """1 for a click, 0 or -1 for none, and NaN for missing."""
 
     def meaning(word: str) -> str | float:
         word = word.strip().lower().removesuffix(".")
@@ -178,13 +178,11 @@ def as_labels(cells: pa.Array, positive: str | None) -> np.ndarray:
 
     problem = (
         "is not a label: 0 or 1, -1 or 1, true or false, yes or no. For other labels, name the "
-        "one that counts as a click in data.positive"
+        "one that counts as a click in data.positive. For a number or a rate, use --regression"
         if positive is None
         else f"looks like a click, but data.positive is {positive!r}"
     )
-    labels = read_each(as_text(cells), read, problem, [])
-    refuse(np.isnan(labels), "is a missing label")
-    return labels.astype(np.float32)
+    return read_each(as_text(cells), read, problem, []).astype(np.float32)
 
 
 def _number(word: str) -> float:

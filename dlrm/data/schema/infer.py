@@ -50,7 +50,7 @@ class SchemaMismatch(Exception):
 
 
 def stated_columns(settings: DataConfig) -> list[str]:
-    named = [settings.label, settings.weight, *settings.feature_columns(), *settings.ignore]
+    named = [*settings.labels, settings.weight, *settings.feature_columns(), *settings.ignore]
     return [name for name in named if name is not None]
 
 
@@ -162,15 +162,15 @@ def _with_stated_roles(settings: DataConfig, source: Source) -> DataConfig:
     """The settings in the input's spelling, with the roles that need no guess."""
     named = {fold(name) for name in source.own_columns if not name.startswith("Unnamed: ")}
     criteo = named == {fold(name) for name in CRITEO_COLUMNS}
-    if settings.label is None and not criteo:
+    if not settings.labels and not criteo:
         raise DlrmError(
-            f"name the column to predict with --label (data.label). {source.name} has "
-            f"{brief(source.columns, 50)}"
+            f"name the column to predict with --label (data.label) or --regression. {source.name} "
+            f"has {brief(source.columns, 50)}"
         )
-    label = settings.label or "label"
-    settings = settings.model_copy(update={"label": label})
+    if not settings.labels:
+        settings = settings.model_copy(update={"label": "label"})
     wanted = [*stated_columns(settings), *settings.overrides]
-    spelling = source.match(settings.features) | source.match(wanted, in_each_file=[label])
+    spelling = source.match(settings.features) | source.match(wanted, in_each_file=settings.labels)
     stated = Counter(spelling[name] for name in stated_columns(settings))
     if twice := [name for name, count in stated.items() if count > 1]:
         raise DlrmError(f"the column {twice[0]!r} is given more than one role")
@@ -186,11 +186,14 @@ def _with_stated_roles(settings: DataConfig, source: Source) -> DataConfig:
         keys["ignore"] += [n for n in source.columns if n not in features and n not in stated]
     for role, names in (("numeric", CRITEO_NUMERIC), ("categorical", CRITEO_CATEGORICAL)) * criteo:
         keys[role] += set(source.match(names).values()) - {*stated, *keys["ignore"]}
+    binary = [spelling[name] for name in settings.binary_labels]
     auto = "criteo" if criteo else "log"
     transform = auto if settings.numeric_transform == "auto" else settings.numeric_transform
     return settings.model_copy(
         update=keys
-        | {key: spelling.get(getattr(settings, key)) for key in ("label", "weight")}
+        | {"label": binary if len(binary) > 1 else next(iter(binary), None)}
+        | {"regression": [spelling[name] for name in settings.regression]}
+        | {"weight": settings.weight and spelling[settings.weight]}
         | {"overrides": {spelling[name]: own for name, own in settings.overrides.items()}}
         | {"numeric_transform": transform}
     )

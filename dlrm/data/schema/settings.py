@@ -66,7 +66,11 @@ def refuse_contradictions(
         elif key == "overrides":
             stated = {name: own.model_dump(exclude_none=True) for name, own in ours.items()}
             agree = fitted.with_overrides(stated).model_dump() == fitted.model_dump()
-        elif key in ("label", "weight", "user"):
+        elif key == "label":
+            agree = [*map(fold, given.binary_labels)] == [*map(fold, fitted.binary_labels)]
+        elif key == "regression":
+            agree = [*map(fold, ours)] == [*map(fold, theirs)]
+        elif key in ("weight", "user"):
             agree = fold(ours) == fold(theirs or "")
         else:
             agree = ours == theirs

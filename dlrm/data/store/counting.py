@@ -21,10 +21,14 @@ from dlrm.data.encode.vocabulary import RESERVED_ROWS, number_keys
 from dlrm.data.store.spill import Spill
 from dlrm.data.store.split import FOLDS, Split
 from dlrm.data.threads import map_ahead
+from dlrm.tasks import Task, is_one_binary
 
 BUDGET = 1 << 24
 """The most rows times groups that are counted, and the most combinations that are kept."""
 _SCALED_ROWS = 20_000
+_LEAST_COUNT_SPREAD = 1.0
+"""Scoring counts all folds, and so sees log counts about 0.3 higher than training did. Where ids
+are about equally frequent, their own small spread would turn that into many deviations."""
 
 
 class Counted(NamedTuple):
@@ -34,38 +38,52 @@ class Counted(NamedTuple):
     first: int
     """The place in the log of the first row that was counted."""
     values: np.ndarray
-    """[2 * groups, rows from `first` on]: out of fold for training rows."""
+    """[values, rows from `first` on]: out of fold for training rows."""
 
 
 class KeyedRows(NamedTuple):
     keys: np.ndarray
     """[columns, rows]."""
     labels: np.ndarray
+    """[labels, rows]: from 0 to 1, or NaN where missing."""
     folds: np.ndarray
     """`FOLDS` for a row that is held out."""
 
 
 def count_groups(
-    groups: Sequence[Group], tables: list[str], spill: Spill, split: Split, base: Statistics | None
+    groups: Sequence[Group],
+    tables: list[str],
+    tasks: Sequence[Task],
+    spill: Spill,
+    split: Split,
+    base: Statistics | None,
 ) -> Counted:
     """`tables` name the lines of the keys that the statistics will be given."""
     columns = sorted({name for group in groups for name in group})
     first = max(split.log.rows - BUDGET // len(groups), 0)
-    rows = read_keys(columns, spill, split, first)
+    rows = read_keys(columns, tasks, spill, split, first)
     trains = rows.folds < FOLDS
-    clicks = rows.labels[trains].sum(dtype=np.float64)
-    rate = base.rate if base else float((clicks + 1) / (trains.sum() + 2))
-    values = np.empty((2 * len(groups), len(trains)), np.float32)
+    # Each label's rows and clicks. None stands for ones, which are faster to count.
+    amounts: list[np.ndarray | None] = []
+    rates = []
+    for labels in rows.labels:
+        is_known, clicks = ~np.isnan(labels), np.nan_to_num(labels)
+        amounts += [None if is_known.all() else is_known, clicks]
+        total = clicks[trains].sum(dtype=np.float64)
+        rates.append(float((total + 1) / (is_known[trains].sum() + 2)))
+    rate = base.rate if base else rates if len(tasks) > 1 else rates[0]
+    values = np.empty((len(groups), 1 + len(tasks), len(trains)), np.float32)
 
     def count(n: int) -> tuple[np.ndarray, np.ndarray]:
         lines = [columns.index(name) for name in groups[n]]
         places, keys = number_keys(KeyCombiner([lines], n)(rows.keys)[0])
         sides = places + len(keys) * ~trains
-        counts = sums(sides, rows.labels, 2 * len(keys)).reshape(2, len(keys), 2)
+        counts = sums(sides, amounts, 2 * len(keys)).reshape(2, len(keys), len(amounts))
         if base:  # Where rows come again, the base's counts hold their labels.
-            counts[0] += base.counts.find(keys) * ~(split.relearns & (counts[0, :, :1] > 0))
-        own = in_own_fold(places, rows.folds, rows.labels) * trains[:, None]
-        values[2 * n : 2 * n + 2] = as_values(counts[0][places] - own, rate)
+            is_counted = (counts[0, :, ::2] > 0).repeat(2, axis=1)
+            counts[0] += base.counts.find(keys) * ~(split.relearns & is_counted)
+        own = in_own_fold(places, rows.folds, amounts) * trains[:, None]
+        values[n] = as_values(counts[0][places] - own, rate)
         return keys, counts.cumsum(axis=0)
 
     keys, counts = zip(*map_ahead(count, range(len(groups))), strict=True)
@@ -73,12 +91,15 @@ def count_groups(
         Statistics(groups, tables, rate, _with_base(np.concatenate(keys), side, base))
         for side in np.concatenate(counts, axis=1)
     ]
-    some = np.flatnonzero(trains)
+    some, lines = np.flatnonzero(trains), values.reshape(-1, len(trains))
     scales = [
         fit_scale(name, own[some[:: len(some) // _SCALED_ROWS + 1]], "standard", 0, is_time=False)
-        for name, own in zip(value_names(groups), values, strict=True)
+        for name, own in zip(value_names(groups, [t.name for t in tasks]), lines, strict=True)
     ]
-    return Counted(stages, scales, first, values)
+    if not is_one_binary(tasks):
+        for n in range(0, len(scales), 1 + len(tasks)):
+            scales[n] = scales[n]._replace(spread=max(scales[n].spread, _LEAST_COUNT_SPREAD))
+    return Counted(stages, scales, first, lines)
 
 
 def _with_base(keys: np.ndarray, counts: np.ndarray, base: Statistics | None) -> Counts:
@@ -87,28 +108,34 @@ def _with_base(keys: np.ndarray, counts: np.ndarray, base: Statistics | None) ->
         others = ~np.isin(base.counts.keys, keys)
         keys = np.concatenate([keys, base.counts.keys[others]])
         counts = np.concatenate([counts, base.counts.counts[RESERVED_ROWS:][others]])
-    kept = np.flatnonzero(counts[:, 0])
+    kept = np.flatnonzero(rows := counts[:, ::2].max(axis=1))
     if len(kept) > BUDGET:
-        kept = np.sort(np.argsort(-counts[:, 0], kind="stable")[:BUDGET])
+        kept = np.sort(np.argsort(-rows, kind="stable")[:BUDGET])
     return Counts.of(keys[kept], counts[kept])
 
 
-def read_keys(columns: Sequence[str], spill: Spill, split: Split, first: int) -> KeyedRows:
+def read_keys(
+    columns: Sequence[str], tasks: Sequence[Task], spill: Spill, split: Split, first: int
+) -> KeyedRows:
     """The log's rows from `first` on."""
     tables, blocks = [spill.tables.index(name) for name in columns], []
     for block, fates in split.blocks():
         if (wanted := fates.numbers >= first).any():
             keys = np.array([spill.keys(n, block.ids[n][wanted]) for n in tables])
-            blocks.append((keys, block.labels[wanted], fates.folds[wanted]))
+            labels = zip(tasks, np.atleast_2d(block.labels), strict=True)
+            rates = np.array([task.as_rates(own[wanted]) for task, own in labels])
+            blocks.append((keys, rates, fates.folds[wanted]))
     return KeyedRows(*(np.concatenate(arrays, axis=-1) for arrays in zip(*blocks, strict=True)))
 
 
-def sums(places: np.ndarray, values: np.ndarray, size: int = 0) -> np.ndarray:
-    """[places, 2]: how many there are of each, and the sum of their values."""
-    return np.stack([np.bincount(places, weights, size) for weights in (None, values)], axis=1)
+def sums(places: np.ndarray, values: Sequence[np.ndarray | None], size: int = 0) -> np.ndarray:
+    """[places, values]: each place's sum of each of the values. None counts its rows."""
+    return np.stack([np.bincount(places, weights, size) for weights in values], axis=1)
 
 
-def in_own_fold(places: np.ndarray, folds: np.ndarray, values: np.ndarray) -> np.ndarray:
-    """[rows, 2]: the `sums` of each row's place, within its own fold."""
+def in_own_fold(
+    places: np.ndarray, folds: np.ndarray, values: Sequence[np.ndarray | None]
+) -> np.ndarray:
+    """[rows, values]: the `sums` of each row's place, within its own fold."""
     cells = number_keys(KeyCombiner([[0, 1]])(np.array([places, folds], np.uint64))[0])[0]
     return sums(cells, values)[cells]

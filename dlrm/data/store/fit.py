@@ -17,6 +17,7 @@ from dlrm.data.rng import draw
 from dlrm.data.schema.guess import respelling
 from dlrm.data.schema.infer import ALL_DIFFERENT, FEWEST_DISTINCT, Schema
 from dlrm.data.store.counting import Counted, count_groups
+from dlrm.data.store.labels import LabelSummary
 from dlrm.data.store.search import choose_groups
 from dlrm.data.store.spill import Spill
 from dlrm.data.store.split import Fates, Split
@@ -49,7 +50,7 @@ def fit_encoders(
 ) -> Fitted:
     settings = schema.settings
     census = _Census(settings, spill, split)
-    _check_classes(settings, census)
+    tasks = [label.task(base.tasks[n] if base else None) for n, label in enumerate(census.labels)]
 
     def fit_table(n: int) -> _Table:
         name, seen = spill.tables[n], spill.dictionaries[n].entries()
@@ -86,10 +87,10 @@ def fit_encoders(
     if not settings.feature_columns():
         reasons = "".join(f"; {note}" for note in [*schema.notes, *notes])
         raise DlrmError(f"there is no column to learn from, beside the label{reasons}")
-    groups = choose_groups(settings, spill, split)
+    groups = choose_groups(settings, tasks, spill, split)
     settings = settings.model_copy(update={"statistics": groups})
     counted = (
-        count_groups(groups, kept, spill, split, base.statistics if base else None)
+        count_groups(groups, kept, tasks, spill, split, base.statistics if base else None)
         if groups
         else None
     )
@@ -103,6 +104,7 @@ def fit_encoders(
             Vocabularies.build(tables, next(stages, [])),
             history,
             counted and counted.stages[stage],
+            tasks,
         )
         for stage in range(1 + (census.held_out > 0))
     )
@@ -111,18 +113,6 @@ def fit_encoders(
     if twice := [name for name, count in names.items() if count > 1]:
         raise DlrmError(f"the column {twice[0]!r} has the name of a derived table: rename it")
     return Fitted(encoder, final[0] if final else None, notes, counted)
-
-
-def _check_classes(settings: DataConfig, census: "_Census") -> None:
-    if not census.clicks and settings.positive is not None:
-        raise DlrmError(f"no training row's label is {settings.positive!r}: check data.positive")
-    if census.clicks in (0, census.rows):
-        lacking = "negatives" if census.clicks else "positives"
-        sampled = ", or raise data.negative_rate" * (settings.negative_rate < 1)
-        raise DlrmError(
-            f"there are no {lacking} to learn from: {settings.label!r} is {int(census.clicks > 0)} "
-            f"in every training row. Add rows of the other class{sampled}"
-        )
 
 
 def _compare_spellings(name: str, seen: Entries, are_lists: bool) -> list[str]:
@@ -173,7 +163,8 @@ class _Census:
         from dlrm.kernels import ids
 
         self.settings, self._sample = settings, []
-        self.rows = self.clicks = self.held_out = 0
+        self.rows = self.held_out = 0
+        self.labels = [LabelSummary(name, settings) for name in settings.labels]
         self.ids = [0] * len(spill.tables)
         self.counts = [np.zeros((len(each), 2), np.int64) for each in spill.dictionaries]
         """For each table, its ids' counts in the training rows and in the held-out rows."""
@@ -195,7 +186,8 @@ class _Census:
         for columns, (numbers, train, held_out, *_) in map_ahead(count, split.blocks()):
             self.rows += int(train.sum())
             self.held_out += int(held_out.sum())
-            self.clicks += int(np.count_nonzero(columns.labels[train]))
+            for summary, labels in zip(self.labels, np.atleast_2d(columns.labels), strict=True):
+                summary.add(labels[train], labels[held_out])
             some = np.flatnonzero(train & (draw(numbers, "statistics") < rate))
             self._sample.append(np.vstack([columns.numbers[:, some], columns.seconds[:, some]]))
 

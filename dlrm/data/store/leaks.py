@@ -2,6 +2,7 @@
 
 import itertools
 from collections import defaultdict
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -18,6 +19,7 @@ _MOST_ERRORS, _LEAST_SHARE = 0.02, 0.5
 _FEW_IDS, _LEAST_SHARE_BY_IDS = 20, 0.9
 _SPANS, _STRETCHES = ((0, 1), (0, 0.5), (0.75, 1), (0.9, 1)), 100
 _LEAST_CAUGHT, _LEAST_IN_A_BIN, _MOST_BINS = 20, 4, 64
+_COPY_CORRELATION, _LEAST_COMPARED = 0.999, 100
 _FLAGS = {"timestamps": "--timestamps", "lists": "--lists", "numeric": "--numeric"}
 
 
@@ -33,15 +35,61 @@ class _Trial(NamedTuple):
 
 
 def refuse_leaks(schema: Schema, spill: Spill, split: Split) -> None:
+    settings = schema.settings
+    suspects = [name for name in settings.feature_columns() if name in schema.guessed]
+    for line, label in enumerate(settings.labels if suspects else []):
+        find = _deciding_columns if label in settings.binary_labels else _copies
+        if leaks := find(schema, spill, split, line, suspects):
+            roles = defaultdict(list)
+            for name in leaks:
+                flags = (flag for role, flag in _FLAGS.items() if name in getattr(settings, role))
+                roles[next(flags, "--categorical")].append(name)
+            keep = " ".join(f"{flag} {','.join(names)}" for flag, names in roles.items())
+            raise DlrmError(
+                f"the label {label!r} is given away by {', '.join(leaks)}: on held-out rows, each "
+                "alone all but decides it, as happens with what is only known afterwards. Leave "
+                f"such columns out with --ignore {','.join(leaks)}, or list the ones to use in "
+                f"--features. To keep one, name its role: {keep}"
+            )
+
+
+def _copies(
+    schema: Schema, spill: Spill, split: Split, line: int, suspects: list[str]
+) -> list[str]:
+    """The columns that put the rows in a number's own order, as it does in other units."""
+    known = sum(map(len, split.log.labels(line)))
+    rate = min(_ROWS_A_CLASS, _CELLS_A_CLASS / len(suspects)) / max(known, 1)
+    labels, _, views = _sample(schema, spill, split, line, lambda _: rate)
+
+    def is_copy(name: str) -> bool:
+        ((_, values),) = views[name]
+        if (present := ~np.isnan(values)).sum() < max(_LEAST_COMPARED, len(values) / 2):
+            return False
+        ranks = [_ranks(each[present]) for each in (labels, values)]
+        return all(map(np.ptp, ranks)) and abs(np.corrcoef(ranks)[0, 1]) > _COPY_CORRELATION
+
+    return [name for name in suspects if name in schema.settings.numeric and is_copy(name)]
+
+
+def _ranks(values: np.ndarray) -> np.ndarray:
+    return np.unique(values, return_inverse=True)[1]
+
+
+def _deciding_columns(
+    schema: Schema, spill: Spill, split: Split, line: int, suspects: list[str]
+) -> list[str]:
     """A column leaks if its bins, chosen on half of the rows, find half of a class among the
     other rows with under 2% of errors. The class is the rarer one, or the clicks."""
-    settings, total = schema.settings, split.log.rows
-    suspects = [name for name in settings.feature_columns() if name in schema.guessed]
-    totals = np.array([total - split.log.clicks, split.log.clicks])
-    if not suspects or not totals.all():
-        return
+    total, totals = split.log.rows, np.zeros(2, int)
+    for labels in split.log.labels(line):
+        totals += [np.count_nonzero(labels == 0), np.count_nonzero(labels)]
+    if not totals.all():
+        return []
     rates = np.minimum(min(_ROWS_A_CLASS, _CELLS_A_CLASS / len(suspects)) / totals, 1)
-    labels, numbers, views = _sample(schema, spill, split, rates)
+    labels, numbers, views = _sample(
+        schema, spill, split, line, lambda labels: np.where(labels, rates[1], rates[0])
+    )
+    labels = labels.astype(int)
     # Where later rows validate, an id that is only ever seen in one stretch gives nothing away.
     stretches = numbers * _STRETCHES // total
     halves = stretches % 2 == 0 if split.is_by_time else draw(numbers, "halves") < 0.5
@@ -59,31 +107,27 @@ def refuse_leaks(schema: Schema, spill: Spill, split: Split) -> None:
         binned = [(rows, *_bins(values, labels[rows])) for rows, values in views[name]]
         return any(_decides(*view, trial) for view in binned for trial in trials)
 
-    leaks = list(itertools.compress(suspects, map_ahead(leaks_in, suspects)))
-    if leaks:
-        roles = defaultdict(list)
-        for name in leaks:
-            flags = (flag for role, flag in _FLAGS.items() if name in getattr(settings, role))
-            roles[next(flags, "--categorical")].append(name)
-        keep = " ".join(f"{flag} {','.join(names)}" for flag, names in roles.items())
-        raise DlrmError(
-            f"the label {settings.label!r} is given away by {', '.join(leaks)}: on held-out rows, "
-            "each alone all but decides it, as happens with what is only known afterwards. Leave "
-            f"such columns out with --ignore {','.join(leaks)}, or list the ones to use in "
-            f"--features. To keep one, name its role: {keep}"
-        )
+    return list(itertools.compress(suspects, map_ahead(leaks_in, suspects)))
 
 
 def _sample(
-    schema: Schema, spill: Spill, split: Split, rates: np.ndarray
+    schema: Schema,
+    spill: Spill,
+    split: Split,
+    line: int,
+    rate: Callable[[np.ndarray], np.ndarray | float],
 ) -> tuple[np.ndarray, np.ndarray, dict[str, list[tuple[np.ndarray, np.ndarray]]]]:
-    """Some rows' labels and places, and views of each column: values, with the row of each."""
+    """Some rows' labels and places, and views of each column: values, with the row of each.
+
+    `line` says which label, and `rate` gives a row's chance from it. Rows without it are left out.
+    """
     blocks, numbers = [], []
     for block, fates in split.blocks():
-        chosen = draw(fates.numbers, "leaks") < np.where(block.labels, rates[1], rates[0])
+        own = np.atleast_2d(block.labels)[line]
+        chosen = (draw(fates.numbers, "leaks") < rate(own)) & ~np.isnan(own)
         blocks.append(block.take(chosen))
         numbers.append(fates.numbers[chosen])
-    labels = np.concatenate([block.labels for block in blocks]).astype(int)
+    labels = np.concatenate([np.atleast_2d(block.labels)[line] for block in blocks])
     rows, settings = np.arange(len(labels)), schema.settings
     dense = np.hstack([np.vstack([block.numbers, block.seconds]) for block in blocks])
     views = {

@@ -121,6 +121,15 @@ def _claimed(out: Path) -> Iterator[None]:
         raise DlrmError(f"cannot write the store {out}: {error}") from None
 
 
+def _check_label_keys(settings: DataConfig) -> None:
+    if settings.negative_rate < 1 and not settings.is_one_binary:
+        raise DlrmError(
+            "data.negative_rate needs one binary label: dropping its negatives would bias any other"
+        )
+    if settings.positive is not None and settings.regression and not settings.label:
+        raise DlrmError("data.positive has no effect on a regression: leave it out")
+
+
 def _check_dense(inputs: InputsConfig, settings: DataConfig) -> None:
     found = len(settings.numeric) + len(settings.timestamps)
     if inputs.dense not in (None, found):
@@ -144,6 +153,7 @@ class _Preparation:
         else:
             self.settings = for_retraining(base.settings, config.data) if base else config.data
             self._read_each_file_once()
+        _check_label_keys(self.settings)
         if config.inputs.table_rows is not None and not self.base:
             keys = ["hash_rows", "overrides", "timestamp_tables", "numeric_buckets"]
             keys += ["max_ids", "min_count"] if self.settings.cuts_vocabularies() else []
@@ -192,7 +202,8 @@ class _Preparation:
         notes += train.dropped.notes() + split.notes(content["valid"]["arrays"]["labels"][1][0])
         # A run's saved config states the roles that were guessed, and means this same store.
         resolved = self.settings.model_copy(update=encoder.roles())
-        labelled = resolved.model_copy(update={"label": encoder.label})
+        labels = encoder.settings.model_dump(include={"label", "regression"})
+        labelled = resolved.model_copy(update=labels)
         signatures = list(map(self._signature, (self.settings, resolved, labelled)))
         content |= {"notes": self.notes + notes, "base": self.base and self.base.lineage()}
         seal(out, encoder, content | {"signatures": signatures})
@@ -244,7 +255,7 @@ class _Preparation:
     def _parse(self, folder: Path, new_spill: type[Spill]) -> tuple[Schema, History, Spill, Log]:
         settings, base = self.settings, self.base
         named = [*stated_columns(settings), *settings.features]
-        expected = named if settings.label else CRITEO_COLUMNS
+        expected = named if settings.labels else CRITEO_COLUMNS
         source = Source.of_files(self.train, settings, expected, guessing=not base)
         all_hashed = self.config.inputs.table_rows is not None
         inference = None if base else Inference(settings, source, all_hashed)

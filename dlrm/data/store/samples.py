@@ -30,6 +30,7 @@ class Samples:
         self._bytes = sum(array.nbytes for array in rows if array is not None)
         self.users = rows.users
         self.click_rate = clicks / max(len(self), 1)
+        """Of a lone binary label."""
 
     def __len__(self) -> int:
         return len(self._rows.dense)

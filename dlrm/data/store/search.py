@@ -14,6 +14,7 @@ from dlrm.data.store.counting import BUDGET, KeyedRows, in_own_fold, read_keys, 
 from dlrm.data.store.spill import Spill
 from dlrm.data.store.split import FOLDS, Split
 from dlrm.data.threads import map_ahead
+from dlrm.tasks import Task
 
 _MOST_GROUPS, _MOST_PAIRED, _MOST_EXTENDED = 64, 32, 8
 _MOST_ROWS, _MOST_CELLS = 200_000, 1 << 22
@@ -25,8 +26,13 @@ Lines = tuple[int, ...]
 """A group's columns, as lines of the keys."""
 
 
-def choose_groups(settings: DataConfig, spill: Spill, split: Split) -> list[list[str]]:
-    """Those that are stated, or else the best, judged on the latest training rows."""
+def choose_groups(
+    settings: DataConfig, tasks: Sequence[Task], spill: Spill, split: Split
+) -> list[list[str]]:
+    """Those that are stated, or else the best, judged on the latest training rows.
+
+    Several labels choose in turn, and each gets its rates for all the groups.
+    """
     columns = [name for name in settings.categorical if name not in spill.hashed]
     if settings.statistics != "auto":
         among = "data.statistics takes unhashed id columns, but their list"
@@ -36,12 +42,15 @@ def choose_groups(settings: DataConfig, spill: Spill, split: Split) -> list[list
     candidates = len(columns) + math.comb(min(len(columns), _MOST_PAIRED), 2)
     count = min(_MOST_ROWS, _MOST_CELLS // candidates, split.log.rows - split.held_out)
     last = split.log.rows - split.held_out * (split.how == "tail")
-    rows = read_keys(columns, spill, split, last - count)
-    trains = rows.folds < FOLDS
-    if len(np.unique(rows.labels[trains])) < 2:
-        return []
-    search = _Search(KeyedRows(*(array[..., trains] for array in rows)), count / split.log.rows)
-    return [[columns[line] for line in group] for group in search.run()[:most]]
+    rows = read_keys(columns, tasks, spill, split, last - count)
+    found = []
+    for labels in rows.labels:
+        used = (rows.folds < FOLDS) & ~np.isnan(labels)
+        if len(np.unique(labels[used])) > 1:
+            own = KeyedRows(rows.keys[:, used], labels[None, used], rows.folds[used])
+            found.append(_Search(own, count / split.log.rows).run())
+    in_turn = dict.fromkeys(filter(None, itertools.chain(*itertools.zip_longest(*found))))
+    return [[columns[line] for line in group] for group in list(in_turn)[:most]]
 
 
 class _Search:
@@ -51,7 +60,7 @@ class _Search:
         self._rows, self._rare_rows = rows, max(_RARE_ROWS * share_of_log, 4)
         # The more rows the model has beyond these, the more it learns without help.
         self._least_score = _LEAST_SCORE - math.log(share_of_log, 3)
-        self._errors = rows.labels - rows.labels.mean()
+        self._errors = rows.labels[0] - rows.labels[0].mean()
         self._distinct: dict[Lines, int] = {}
 
     def run(self) -> list[Lines]:
@@ -79,8 +88,8 @@ class _Search:
         def values(group: Lines) -> np.ndarray:
             places, keys = number_keys(KeyCombiner([group])(self._rows.keys)[0])
             self._distinct[group] = len(keys)
-            own = in_own_fold(places, self._rows.folds, self._errors)
-            count, total = (sums(places, self._errors)[places] - own).T.astype(np.float32)
+            own = in_own_fold(places, self._rows.folds, amounts := [None, self._errors])
+            count, total = (sums(places, amounts)[places] - own).T.astype(np.float32)
             return np.stack([total / (count + PRIOR_ROWS), np.log1p(count)])
 
         found = np.stack(list(map_ahead(values, groups)), axis=1)

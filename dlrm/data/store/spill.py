@@ -41,7 +41,6 @@ class Log:
 
     folder: Path
     rows: int = 0
-    clicks: int = 0
     dropped: Dropped = field(default_factory=Dropped)
     times: list[list[float] | None] = field(default_factory=list)
     """Each timestamp column's range, where it never goes backwards."""
@@ -54,8 +53,13 @@ class Log:
 
     def labelled_hashes(self, limit: int) -> list[np.ndarray]:
         """The hashes below `limit`, and those rows' labels."""
-        blocks = ([h[h < limit], labels[h < limit]] for h, labels in self._arrays("hashes", 2))
-        return [np.concatenate(arrays) for arrays in zip(*blocks, strict=True)]
+        blocks = ([h[h < limit], labels[..., h < limit]] for h, labels in self._arrays("hashes", 2))
+        return [np.concatenate(arrays, axis=-1) for arrays in zip(*blocks, strict=True)]
+
+    def labels(self, line: int) -> Iterator[np.ndarray]:
+        """One label's values, less the missing ones."""
+        blocks = (np.atleast_2d(labels)[line] for _, labels in self._arrays("hashes", 2))
+        return (values[~np.isnan(values)] for values in blocks)
 
     def hashes(self) -> Iterator[np.ndarray]:
         return (hashes for hashes, _ in self._arrays("hashes", 2))
@@ -135,7 +139,7 @@ class Spill:
         self, settings: DataConfig, source: Source, reconsider: Reconsider | None
     ) -> Callable[[Source], Iterator[ParsedBlock]]:
         parser = Parser(settings, labelled=True, with_users=True)
-        spelling = source.match(parser.wanted, in_each_file=[settings.label or ""])
+        spelling = source.match(parser.wanted, in_each_file=settings.labels)
         source.refuse_renamed(parser.wanted, stated_columns(settings))
         code = functools.partial(self._code, parser, spelling, reconsider)
         return lambda part: map_ahead(code, part.blocks([*spelling.values()]))
@@ -222,7 +226,6 @@ def _write(
             np.save(hash_file, columns.labels)
             count += 1
             log.rows += len(hashes)
-            log.clicks += int(np.count_nonzero(columns.labels))
             log.dropped.add(dropped)
             log.times = [_extend(*pair) for pair in zip(log.times, columns.seconds, strict=True)]
             on_rows(len(hashes))

@@ -127,7 +127,7 @@ class Split:
         stride, start, samples = self.log.rows // _TIMES_SEEN + 1, 0, []
         for columns in self.log.blocks():
             samples.append(columns.seconds[:, -start % stride :: stride].copy())
-            start += len(columns.labels)
+            start += columns.ids.shape[1]
         return np.hstack(samples)
 
     def _fates(self) -> Iterator[tuple[np.ndarray, Fates]]:

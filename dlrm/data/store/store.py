@@ -17,6 +17,7 @@ from dlrm.data.store.samples import Samples
 from dlrm.durable import checksum
 from dlrm.errors import DlrmError
 from dlrm.formats import FORMAT
+from dlrm.tasks import Task
 
 MANIFEST, LOCK = "store.json", "store.lock"
 SPLITS, ENCODERS = ("train", "valid", "held_out"), ("encoder", "final_encoder")
@@ -41,6 +42,13 @@ class Store:
     """It also knows the ids of the `held_out` rows, which it encoded."""
     base: str | None
     """The lineage of the encoder that it was prepared from."""
+
+    @property
+    def tasks(self) -> tuple[Task, ...]:
+        """The encoder's, each with its label's mean."""
+        if self.encoder.settings.is_one_binary:
+            return (self.encoder.tasks[0]._replace(mean=self.train.click_rate),)
+        return self.encoder.tasks
 
     @classmethod
     def open(cls, path: str | Path, verify: bool = True) -> "Store":
