@@ -130,7 +130,8 @@ class ShardedExchange:
             mine = routing.with_starts(groups, torch.cat([rows[:fetched], touched]), starts)
             returns = _Returns(mine, kernels.group(served_rows, None, local_rows), touched)
             plan = plan._replace(returns=returns)
-        return routed._replace(batch=replace(routed.batch, ids=slots), plan=plan)
+            batch = routed.batch  # A loss takes weights as parts of the batch's, metrics whole.
+        return routed._replace(batch=replace(batch, ids=slots), plan=plan)
 
     def _keys(self, batch: Batch) -> tuple[Tensor, Tensor | None]:
         """Each id's key, and with ragged bags its bag."""
