@@ -5,6 +5,7 @@ from pathlib import Path
 
 from dlrm.batch import InputShape, TableShape
 from dlrm.config import Config, load_config, resolve_defaults
+from dlrm.config.continuing import inherit
 from dlrm.config.data import ROLES
 from dlrm.errors import DlrmError
 
@@ -21,8 +22,10 @@ def find_sizes(config: Config) -> tuple[InputShape, Config]:
     from dlrm.checkpoint.run_folder import RunFolder
     from dlrm.data import prepare
 
-    init_from = config.training.init_from
-    base = RunFolder(init_from).best(verify=()).encoder() if init_from else None
+    base = None
+    if init_from := config.training.init_from:
+        checkpoint = RunFolder(init_from).best(verify=())
+        base, config = checkpoint.encoder(), inherit(checkpoint.config(), config)
     if base is not None and not config.data.train:
         config = load_config(config, base.settings.label_keys())
         return base.shape, resolve_defaults(config, len(base.shape.tables), None)

@@ -1,32 +1,12 @@
 """What may differ between ranks, and between a run and its resume."""
 
-from collections.abc import Iterable
 from typing import Any
 
 from dlrm.checkpoint import Checkpoint
 from dlrm.config import Config
+from dlrm.config.continuing import RESUMABLE_KEYS, differences
 from dlrm.errors import DlrmError
 from dlrm.parallel.world import World
-
-RESUMABLE_KEYS = (
-    "out",
-    "device",
-    "devices",
-    "kernels",
-    "replay",
-    "data.train",
-    "data.valid",
-    "tables.placement",
-    "tables.shard_above_rows",
-    "training.epochs",
-    "training.max_steps",
-    "training.patience",
-    "training.log_every_steps",
-    "training.profile",
-    "training.stall_seconds",
-    "checkpoint.",
-)
-"""Keys that do not define a run. The data counts by its content, not by its paths."""
 
 
 def check_ranks_agree(world: World, facts: dict[str, Any]) -> None:
@@ -48,7 +28,3 @@ def check_same_settings(saved: Checkpoint, config: Config, resolved: bool) -> No
             f"{config.out} holds a run with other settings: {found}. Rerun its config.yaml "
             "to resume it, or choose another --out"
         )
-
-
-def differences(old: dict[str, Any], new: dict[str, Any], keys: Iterable[str]) -> str:
-    return ", ".join(f"{k} ({old[k]!r} against {new[k]!r})" for k in keys if old[k] != new[k])

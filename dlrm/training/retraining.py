@@ -3,32 +3,10 @@
 import torch
 
 from dlrm.checkpoint import Checkpoint
-from dlrm.config import Config, load_config
 from dlrm.data import Encoder
 from dlrm.data.encode.vocabulary import UNKNOWN_ROW
-from dlrm.errors import DlrmError
 from dlrm.model import DTYPES
-from dlrm.training.resume import RESUMABLE_KEYS, differences
 from dlrm.training.step import Step
-
-_MAY_CHANGE = ("model.dropout", "model.loss", "model.label_weights")
-
-
-def inherit(base: Checkpoint, config: Config) -> Config:
-    """`config`, with the base run's model and optimizer settings wherever it is silent."""
-    theirs = base.config().flatten()
-    inherited = {
-        key: value
-        for key, value in theirs.items()
-        if key.startswith(("model.", "tables.", "optimizer."))
-        and not key.startswith(RESUMABLE_KEYS)
-    }
-    config = load_config(None, inherited | config.flatten(only_stated=True))
-    fixed = [key for key in theirs if key.startswith("model.") and key not in _MAY_CHANGE]
-    fixed += ["tables.pooling", "optimizer.name", "optimizer.table_name", "optimizer.average"]
-    if found := differences(theirs, config.flatten(), fixed):
-        raise DlrmError(f"--init-from keeps the model and the optimizer, but these differ: {found}")
-    return config
 
 
 def warm_start(step: Step, base: Checkpoint, encoder: Encoder) -> None:

@@ -11,13 +11,13 @@ from dlrm.checkpoint import Checkpoint, RunFolder
 from dlrm.checkpoint.migrations import with_defaults_of_run
 from dlrm.checkpoint.snapshot import ALL_PARTS
 from dlrm.config import Config, load_config, refuse_unused_keys, resolve_defaults
+from dlrm.config.continuing import inherit
 from dlrm.data import RETRAINING_KEYS, Encoder, Store, is_current, is_store, prepare
 from dlrm.durable import discard, remove
 from dlrm.errors import DlrmError
 from dlrm.model import NetworkClass, check_network, resolve_precision, with_network
 from dlrm.notes import log_note
 from dlrm.training.resume import check_same_settings
-from dlrm.training.retraining import inherit
 
 
 class Setup(NamedTuple):
@@ -45,7 +45,7 @@ def set_up(
     saved, base = run.newest(), None
     if config.training.init_from:
         base = RunFolder(config.training.init_from).best(verify=() if saved else ALL_PARTS)
-        config = inherit(base, config)
+        config = inherit(base.config(), config)
     earlier = [checkpoint.config() for checkpoint in (saved, base) if checkpoint]
     for other in earlier:
         check_network(other, network)

@@ -39,5 +39,8 @@ def test_a_log_and_the_run_trained_on_it_give_the_same_sizes(dlrm, tmp_path):
     dlrm("train", *data, "--out", run, "--max-steps", 1)
     log.unlink()
     assert MemoryReport.from_json(dlrm("memory", run, "--format", "json")) == from_log
+    new_day = "--set", f"training.init_from={run}", "--set", "kernels=reference"
+    inherited = MemoryReport.from_json(dlrm("memory", *new_day, "--format", "json"))
+    assert inherited.inference.fixed_bytes == from_log.inference.fixed_bytes
     timed = json.loads(dlrm("bench", run, "--seconds", 0.01, "--json"))
     assert [row["batch_size"] for row in timed] == [from_log.batch_size] * 2
