@@ -137,6 +137,6 @@ class TablesConfig(Section):
     dtype: Literal["fp32", "bf16"] = "fp32"
     """How rows are stored. bf16 halves their memory and is updated with stochastic rounding."""
     placement: Literal["auto", "replicated", "sharded"] = "auto"
-    """Whether each device holds every table whole. `auto` replicates whenever that fits."""
+    """Whether each device holds every table whole. `auto` does on one host, if that fits."""
     shard_above_rows: NonNegativeInt = 100_000
     """When sharded, tables with more rows than this are split over the devices."""

@@ -23,10 +23,10 @@ TIMES = pd.date_range("2024-01-01", periods=ROWS, freq="1min")
 OF_NOISE = {"statistics": [["noise_id"], ["noise_id", "item_id"]], "valid": []}
 
 
-def telling(samples):
+def telling(samples, values=4):
     """How far from chance the statistics' best AUC is."""
     batch = next(samples.batches(len(samples)))
-    return max(abs(roc_auc_score(batch.labels, each) - 0.5) for each in batch.dense.T[-4:])
+    return max(abs(roc_auc_score(batch.labels, each) - 0.5) for each in batch.dense.T[-values:])
 
 
 @pytest.mark.parametrize(
@@ -47,9 +47,15 @@ def test_no_row_sees_its_own_label(fit, save, log, keys):
     assert telling(store.train) < 0.03 and max(telling(store.valid), telling(store.held_out)) < 0.06
 
 
-def test_no_row_sees_its_own_label_through_an_earlier_run(fit, save):
-    base = fit(save(NOISY[:6000]), **OF_NOISE).final_encoder
-    assert telling(fit(save(NOISY[1000:], "next.csv"), valid=[], base=base).train) < 0.03
+@pytest.mark.parametrize("case", ["held out", "valid file", "alike", "past the budget"])
+def test_no_row_sees_its_own_label_through_an_earlier_run(fit, save, monkeypatch, case):
+    log = NOISY[["noise_id", "y"]] if case == "alike" else NOISY[["noise_id", "price", "y"]]
+    base = fit(save(log[:6000]), valid=[], statistics=[["noise_id"]]).final_encoder
+    valid = [str(save(log[7500:], "valid.csv"))] * (case == "valid file")
+    if case == "past the budget":
+        monkeypatch.setattr(counting, "BUDGET", 1000)
+    store = fit(save(log[1000:7500], "next.csv"), valid=valid, base=base)
+    assert telling(store.train, values=2) < 0.03
 
 
 def test_a_column_of_noise_gains_nothing_on_held_out_rows(tmp_path):
@@ -81,6 +87,15 @@ def test_counts_carry_on_and_the_final_ones_hold_every_row(fit, save):
     second = fit(save(days[1], "2.csv"), valid=[], base=first.final_encoder)
     seen = NOISY.noise_id.value_counts()
     assert sum(counts_of(first.encoder, seen.index)) == 3600
+    assert counts_of(second.final_encoder, seen.index) == seen.tolist()
+
+
+def test_only_the_ids_of_rows_that_come_again_lose_their_history(fit, save):
+    log = NOISY[["noise_id", "price", "y"]].assign(price=np.arange(ROWS) / 8)
+    first = fit(save(log[:4000]), valid=[], statistics=[["noise_id"]])
+    second = fit(save(log[3900:], "2.csv"), valid=[], base=first.final_encoder)
+    forgotten = (log.index < 3900) & log.noise_id.isin(log.noise_id[3900:4000])
+    seen = log[~forgotten].noise_id.value_counts()
     assert counts_of(second.final_encoder, seen.index) == seen.tolist()
 
 

@@ -11,6 +11,7 @@ from dlrm.data.encode.parser import Columns
 SKETCH_ROWS = 1 << 19
 _ODD = np.uint64(0x9E3779B97F4A7C15)
 _HASH_BITS = 62
+_STRETCH_ROWS = 16
 
 
 def row_hashes(columns: Columns, is_used: Sequence[bool]) -> np.ndarray:
@@ -40,7 +41,7 @@ def combine_hashes(columns: Iterable[np.ndarray], rows: int) -> np.ndarray:
 
 
 class Sketch(NamedTuple):
-    """The hashes below `limit` of some rows. Up to `SKETCH_ROWS`, that is all."""
+    """The hashes below `limit` of some rows, in their order. Up to `SKETCH_ROWS`, that is all."""
 
     hashes: np.ndarray = np.empty(0, np.int64)
     limit: int = 1 << _HASH_BITS
@@ -58,23 +59,32 @@ class Sketch(NamedTuple):
         return cls(np.concatenate(kept), limit)
 
     def overlaps(self, other: "Sketch") -> bool:
-        """Whether they share more rows than chance explains: different rows can look alike."""
+        """Whether they share more than chance explains. Where many rows look alike, only whole
+        stretches of them tell."""
         limit = min(self.limit, other.limit)
-        (ours, counts), (theirs, their_counts) = (
-            np.unique(each.hashes[each.hashes < limit], return_counts=True)
-            for each in (self, other)
-        )
-        if not len(ours) or not len(theirs):
-            return False
-        ratio = their_counts.sum() / counts.sum()
-        # Good and Turing: a new row matches one seen just once as often as rows were seen twice.
-        singles, doubles = ours[counts == 1], np.count_nonzero(counts == 2)
-        # Where ours repeat too much to tell, the chance follows from the pairs among theirs.
-        pairs = their_counts @ (their_counts - 1) / 2
-        return any(
-            _are_in(theirs, rows).sum() > 3 * (seen + 3 * seen**0.5 + 4) * scale + 8
-            for rows, seen, scale in ((singles, doubles, ratio), (ours, pairs, 1 / ratio))
-        )
+        both = [each.hashes[each.hashes < limit] for each in (self, other)]
+        return _share_many(*both) or _share_many(*map(_stretches, both))
+
+
+def _stretches(hashes: np.ndarray) -> np.ndarray:
+    count = max(len(hashes) - _STRETCH_ROWS + 1, 0)
+    return combine_hashes((hashes[n:][:count].view(np.uint64) for n in range(_STRETCH_ROWS)), count)
+
+
+def _share_many(ours: np.ndarray, theirs: np.ndarray) -> bool:
+    if not len(ours) or not len(theirs):
+        return False
+    ratio = len(theirs) / len(ours)
+    ours, counts = np.unique(ours, return_counts=True)
+    theirs, their_counts = np.unique(theirs, return_counts=True)
+    # Good and Turing: a new row matches one seen just once as often as rows were seen twice.
+    singles, doubles = ours[counts == 1], np.count_nonzero(counts == 2)
+    # Where ours repeat too much to tell, the chance follows from the pairs among theirs.
+    pairs = their_counts @ (their_counts - 1) / 2
+    return any(
+        _are_in(theirs, rows).sum() > 3 * (seen + 3 * seen**0.5 + 4) * scale + 8
+        for rows, seen, scale in ((singles, doubles, ratio), (ours, pairs, 1 / ratio))
+    )
 
 
 class Overlap:

@@ -21,7 +21,7 @@ from dlrm.data.encode.vocabulary import RESERVED_ROWS, number_keys
 from dlrm.data.store.spill import Spill
 from dlrm.data.store.split import FOLDS, Split
 from dlrm.data.threads import map_ahead
-from dlrm.tasks import Task, is_one_binary
+from dlrm.tasks import Task
 
 BUDGET = 1 << 24
 """The most rows times groups that are counted, and the most combinations that are kept."""
@@ -48,6 +48,7 @@ class KeyedRows(NamedTuple):
     """[labels, rows]: from 0 to 1, or NaN where missing."""
     folds: np.ndarray
     """`FOLDS` for a row that is held out."""
+    is_new: np.ndarray
 
 
 def count_groups(
@@ -72,6 +73,8 @@ def count_groups(
         total = clicks[trains].sum(dtype=np.float64)
         rates.append(float((total + 1) / (is_known[trains].sum() + 2)))
     rate = base.rate if base else rates if len(tasks) > 1 else rates[0]
+    if first and split.relearns:  # The uncounted rows' labels may be anywhere in its counts.
+        base = None
     values = np.empty((len(groups), 1 + len(tasks), len(trains)), np.float32)
 
     def count(n: int) -> tuple[np.ndarray, np.ndarray]:
@@ -80,8 +83,8 @@ def count_groups(
         sides = places + len(keys) * ~trains
         counts = sums(sides, amounts, 2 * len(keys)).reshape(2, len(keys), len(amounts))
         if base:  # Where rows come again, the base's counts hold their labels.
-            is_counted = (counts[0, :, ::2] > 0).repeat(2, axis=1)
-            counts[0] += base.counts.find(keys) * ~(split.relearns & is_counted)
+            come_again = np.bincount(places, ~rows.is_new, len(keys)) > 0
+            counts[0] += base.counts.find(keys) * ~come_again[:, None]
         own = in_own_fold(places, rows.folds, amounts) * trains[:, None]
         values[n] = as_values(counts[0][places] - own, rate)
         return keys, counts.cumsum(axis=0)
@@ -96,9 +99,8 @@ def count_groups(
         fit_scale(name, own[some[:: len(some) // _SCALED_ROWS + 1]], "standard", 0, is_time=False)
         for name, own in zip(value_names(groups, [t.name for t in tasks]), lines, strict=True)
     ]
-    if not is_one_binary(tasks):
-        for n in range(0, len(scales), 1 + len(tasks)):
-            scales[n] = scales[n]._replace(spread=max(scales[n].spread, _LEAST_COUNT_SPREAD))
+    for n in range(0, len(scales), 1 + len(tasks)):
+        scales[n] = scales[n]._replace(spread=max(scales[n].spread, _LEAST_COUNT_SPREAD))
     return Counted(stages, scales, first, lines)
 
 
@@ -124,7 +126,7 @@ def read_keys(
             keys = np.array([spill.keys(n, block.ids[n][wanted]) for n in tables])
             labels = zip(tasks, np.atleast_2d(block.labels), strict=True)
             rates = np.array([task.as_rates(own[wanted]) for task, own in labels])
-            blocks.append((keys, rates, fates.folds[wanted]))
+            blocks.append((keys, rates, fates.folds[wanted], fates.is_new[wanted]))
     return KeyedRows(*(np.concatenate(arrays, axis=-1) for arrays in zip(*blocks, strict=True)))
 
 

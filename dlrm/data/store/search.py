@@ -21,6 +21,8 @@ _MOST_ROWS, _MOST_CELLS = 200_000, 1 << 22
 _RARE_ROWS, _LEAST_RARE_SHARE = 200, 1 / 3
 _LEAST_SCORE, _COUNT_HANDICAP = 3, 1
 """In standard errors. A count may tell in either direction, and so passes more often by chance."""
+_LEAST_CLICKS_TO_PAIR = 500
+"""With fewer, the best of hundreds of pairs is the luckiest."""
 
 Lines = tuple[int, ...]
 """A group's columns, as lines of the keys."""
@@ -47,7 +49,7 @@ def choose_groups(
     for labels in rows.labels:
         used = (rows.folds < FOLDS) & ~np.isnan(labels)
         if len(np.unique(labels[used])) > 1:
-            own = KeyedRows(rows.keys[:, used], labels[None, used], rows.folds[used])
+            own = KeyedRows(*(array[..., used] for array in rows._replace(labels=labels[None])))
             found.append(_Search(own, count / split.log.rows).run())
     in_turn = dict.fromkeys(filter(None, itertools.chain(*itertools.zip_longest(*found))))
     return [[columns[line] for line in group] for group in list(in_turn)[:most]]
@@ -68,6 +70,8 @@ class _Search:
         values, is_rare = self._values(singles)
         # Tables learn the frequent ids, so only the rare ones count.
         chosen = self._best(singles, values * is_rare, is_rare, values * ~is_rare)
+        if min((self._rows.labels > 0).sum(), (self._rows.labels < 1).sum()) < _LEAST_CLICKS_TO_PAIR:
+            return chosen
         strongest = np.argsort(-np.abs(values[0] @ self._errors), kind="stable")[:_MOST_PAIRED]
         smaller = paired = [singles[line] for line in strongest]
         known = values[:, strongest]

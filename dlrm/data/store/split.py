@@ -28,6 +28,8 @@ class Fates(NamedTuple):
     valid: np.ndarray
     folds: np.ndarray
     """Training rows are divided again as validation rows were from them. Others have `FOLDS`."""
+    is_new: np.ndarray
+    """No earlier run has learned it."""
 
 
 class Split:
@@ -41,7 +43,7 @@ class Split:
             raise DlrmError(f"{', '.join(settings.train)} has too few rows to train: {log.rows}")
         learned = [history.latest, history.earlier] if history else []
         self.sketch = Sketch.of(log.hashes() if history else [])
-        self._relearned = Overlap([] if valid else learned, self.sketch)
+        self._relearned = Overlap(learned, self.sketch)
         self.relearns = bool(self._relearned)
         self._new = sum(int(self._relearned.is_new(hashes).sum()) for hashes in log.hashes())
         most = round(_MOST_OF_THE_NEW * self._new) if self._relearned else log.rows - 1
@@ -74,7 +76,8 @@ class Split:
             for columns, hashes in zip(self._valid.blocks(), self._valid.hashes(), strict=True):
                 none = np.zeros(len(hashes), bool)
                 numbers, folds = (np.full(len(none), n) for n in (-1, FOLDS))
-                yield columns, Fates(numbers, none, none, self._leaked.is_new(hashes), folds)
+                is_new = self._leaked.is_new(hashes)
+                yield columns, Fates(numbers, none, none, is_new, folds, is_new)
 
     def notes(self, valid_rows: int) -> list[str]:
         if self._valid:
@@ -142,7 +145,8 @@ class Split:
             held = is_new & self._is_held_out(new_before + is_new.cumsum() - 1, own)
             numbers = start + np.arange(len(hashes))
             folds = np.where(held, FOLDS, self._folds(numbers, own))
-            yield hashes, Fates(numbers, ~held, held, held & self._leaked.is_new(hashes), folds)
+            valid = held & self._leaked.is_new(hashes)
+            yield hashes, Fates(numbers, ~held, held, valid, folds, is_new)
             start, new_before = start + len(hashes), new_before + int(is_new.sum())
 
     def _folds(self, numbers: np.ndarray, keys: np.ndarray) -> np.ndarray:
