@@ -144,7 +144,8 @@ def find_dialect(name: str, head: bytes, settings: DataConfig, expected: Sequenc
                 "made from, with a column for each field, as CSV or Parquet"
             )
     if settings.columns:
-        unlabelled = [each for each in settings.columns if fold(each) != fold(settings.label or "")]
+        labels = set(map(fold, settings.labels))
+        unlabelled = [each for each in settings.columns if fold(each) not in labels]
         for names in settings.columns, unlabelled:
             if fitting := [split for split in splits if split.fits(names)]:
                 return max(fitting, key=_Split.merit).headerless(names)

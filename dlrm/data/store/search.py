@@ -70,7 +70,10 @@ class _Search:
         values, is_rare = self._values(singles)
         # Tables learn the frequent ids, so only the rare ones count.
         chosen = self._best(singles, values * is_rare, is_rare, values * ~is_rare)
-        if min((self._rows.labels > 0).sum(), (self._rows.labels < 1).sum()) < _LEAST_CLICKS_TO_PAIR:
+        if (
+            min((self._rows.labels > 0).sum(), (self._rows.labels < 1).sum())
+            < _LEAST_CLICKS_TO_PAIR
+        ):
             return chosen
         strongest = np.argsort(-np.abs(values[0] @ self._errors), kind="stable")[:_MOST_PAIRED]
         smaller = paired = [singles[line] for line in strongest]
