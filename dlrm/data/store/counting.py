@@ -27,8 +27,8 @@ BUDGET = 1 << 24
 """The most rows times groups that are counted, and the most combinations that are kept."""
 _SCALED_ROWS = 20_000
 _LEAST_COUNT_SPREAD = 1.0
-"""Scoring counts all folds, and so sees log counts about 0.3 higher than training did. Where ids
-are about equally frequent, their own small spread would turn that into many deviations."""
+"""Scoring also counts the held-out rows and later days. Where ids are about equally frequent, the
+small spread of their log counts would turn that rise into many deviations."""
 
 
 class Counted(NamedTuple):
@@ -87,6 +87,8 @@ def count_groups(
             counts[0] += base.counts.find(keys) * ~come_again[:, None]
         own = in_own_fold(places, rows.folds, amounts) * trains[:, None]
         values[n] = as_values(counts[0][places] - own, rate)
+        if not is_one_binary(tasks):  # As large as the counts of all folds, which scoring gets.
+            values[n, 0, trains] = np.log1p(np.expm1(values[n, 0, trains]) * FOLDS / (FOLDS - 1))
         return keys, counts.cumsum(axis=0)
 
     keys, counts = zip(*map_ahead(count, range(len(groups))), strict=True)
