@@ -136,8 +136,6 @@ class DataConfig(Section):
     def _check_keys_act(self) -> Self:
         if self.valid and self.changed("holdout", "valid_fraction"):
             raise ValueError("holdout and valid_fraction have no effect beside data.valid")
-        if self.columns and isinstance(self.label, list):
-            raise ValueError("columns takes one binary label: give files with several a header")
         if self.holdout == "user" and not self.user:
             raise ValueError("holdout=user needs the users' column in data.user")
         all_hashed = self.hash_rows and all(own.hash_rows != 0 for own in self.overrides.values())

@@ -309,3 +309,12 @@ def test_each_logit_starts_at_its_labels_mean(experts):
     biases = torch.cat([state[name].detach() for name in last])
     starts = [float(task.predict(bias)) for task, bias in zip(tasks, biases, strict=True)]
     assert starts == pytest.approx([0.1, 0.7, 50])
+
+
+def test_files_without_a_header_train_and_score_without_their_labels(tmp_path):
+    log = outcomes()
+    log.to_csv(tmp_path / "log.csv", header=False, index=False)
+    log[FEATURES].to_csv(tmp_path / "rows.csv", header=False, index=False)
+    run = train(tmp_path / "log.csv", tmp_path / "run", {"data.columns": list(log)}, max_steps=2)
+    found, expected = (dlrm.load(run).predict(rows) for rows in (tmp_path / "rows.csv", log))
+    np.testing.assert_allclose(found["spend"], expected["spend"], rtol=1e-5)
