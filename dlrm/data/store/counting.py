@@ -21,7 +21,7 @@ from dlrm.data.encode.vocabulary import RESERVED_ROWS, number_keys
 from dlrm.data.store.spill import Spill
 from dlrm.data.store.split import FOLDS, Split
 from dlrm.data.threads import map_ahead
-from dlrm.tasks import Task
+from dlrm.tasks import Task, is_one_binary
 
 BUDGET = 1 << 24
 """The most rows times groups that are counted, and the most combinations that are kept."""
