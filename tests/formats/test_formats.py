@@ -44,7 +44,7 @@ def test_an_old_run_starts_a_new_day(kept):
 
 
 def test_an_old_runs_optimizer_state_is_restored(kept):
-    before = RunFolder(kept / "run").best().tensors("optimizer")
+    before = RunFolder(kept / "run").newest().tensors("optimizer")
     sums = before.map([next(name for name in before.shapes if name.startswith("sum/tables/"))])
     name = next(iter(before.shapes))
     run = dlrm.train(kept / "run/config.yaml", train=kept / "store", max_steps=4)
