@@ -50,6 +50,8 @@ def linear(
         raise ValueError(f"a layer of {weight.shape[1]} inputs was given {inputs}")
     if x.dtype not in _DTYPES or weight.dtype not in _DTYPES:
         raise TypeError(f"the numba kernels take fp32 or bf16, not {x.dtype} by {weight.dtype}")
+    if bias is not None and bias.dtype is not torch.float32:
+        raise TypeError(f"the numba kernels take a bias in fp32 only, not {bias.dtype}")
     x, weight = x.contiguous(), bf16.converted(weight, x.dtype)
     is_skinny = samples <= _MAX_SKINNY or outputs <= _MAX_SKINNY
     if x.dtype is torch.bfloat16 and not is_skinny:
