@@ -67,7 +67,7 @@ def _from_rows(rows: Sequence[Mapping[Any, Any]], settings: DataConfig) -> pa.Ta
     names = dict.fromkeys(name for keys in layouts or [settings.feature_columns()] for name in keys)
     cells = [row.get(name) for name in names for row in rows] if len(rows) < _FEW_ROWS else [()]
     # A request's cost is in its calls, so its cells become one array. `hex_ids` needs their types.
-    if set(map(type, cells)) <= {*_ARROW_TYPES, NoneType} and not settings.hex_ids:
+    if all(map(_is_spelled_as_by_arrow, cells)) and not settings.hex_ids:
         text = _spelled(cells)
         columns = [text.slice(n * len(rows), len(rows)) for n in range(len(names))]
     else:
@@ -83,6 +83,13 @@ def _from_rows(rows: Sequence[Mapping[Any, Any]], settings: DataConfig) -> pa.Ta
             f"{absent!r} as None"
         )
     return merge_spellings(table)
+
+
+def _is_spelled_as_by_arrow(value: object) -> bool:
+    """Python and Arrow differ in when and how they write exponents."""
+    if type(value) is float:
+        return value == 0 or 1e-4 <= abs(value) < 1e10
+    return type(value) in (str, int, NoneType)
 
 
 def _from_columns(columns: Mapping[Any, Any], settings: DataConfig) -> pa.Table:
