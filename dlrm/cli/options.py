@@ -59,7 +59,9 @@ Set = Annotated[
     list[str] | None, Option("--set", metavar="KEY=VALUE", help="Any config key. Repeatable.")
 ]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
-ScoringPrecision = Annotated[Precision, Option("--precision", help="bf16 is faster on GPUs and recent CPUs.")]
+ScoringPrecision = Annotated[
+    Precision, Option("--precision", help="bf16 is faster on GPUs and recent CPUs.")
+]
 Quantize = Annotated[
     Literal["int8"] | None, Option("--quantize", help="Hold the tables in a quarter of the memory.")
 ]

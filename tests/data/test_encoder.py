@@ -110,10 +110,8 @@ def test_unseen_ids_take_a_reserved_row_and_are_reported(fit, write):
     assert sorted(first_table(encoder, {"id": words})) == [2, 3, 4, 5, 6]
     scan = Scan(encoder, {"id": ["0", "new", "newer", "newest", None]}, labelled=False)
     assert [batch.ids[1:, 0].tolist() for batch, _ in scan] == [[1, 1, 1, 0]]
-    assert scan.notes == ["3 ids (75.0%) were unseen or rare in training"]
-    list(scan := Scan(encoder, {"id": ["0", "new", "newer", "newest"] * 4}, labelled=False))
     assert scan.notes == [
-        "12 ids (75.0%) were unseen or rare in training",
+        "3 ids (75.0%) were unseen or rare in training",
         "warning: most ids are unknown in id (75%)",
     ]
 

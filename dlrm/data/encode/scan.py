@@ -179,9 +179,5 @@ class Scan:
             return []
         share = total / sum(whole for _, whole in counts.values())
         notes = [f"{total:,} ids ({share:.1%}) were unseen or rare in training"]
-        mostly = [
-            f"{name} ({unknown / present:.0%})"
-            for name, (unknown, present) in counts.items()
-            if 2 * unknown > present and unknown >= _TELLING_IDS
-        ]
+        mostly = [f"{name} ({a / b:.0%})" for name, (a, b) in counts.items() if 2 * a > b]
         return notes + [f"warning: most ids are unknown in {brief(mostly)}"] * bool(mostly)
