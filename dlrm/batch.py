@@ -12,6 +12,21 @@ class TableShape(NamedTuple):
     rows: int
     ids_per_bag: float = 1.0
     """The mean. It sizes buffers and benchmarks, and has no effect on any parameter."""
+    dim: int | None = None
+    """The width of a row, where it is not the model's. A projection makes up the difference."""
+    collisions: int = 0
+    """If not 0, a row is `quotient[id // collisions] * remainder[id % collisions]`."""
+    frozen: bool = False
+    weighted: bool = False
+    """Whether each id counts by its value in `Batch.id_weights`."""
+
+
+class SequenceShape(NamedTuple):
+    """An ordered list of up to `length` ids of the table that is named `table`."""
+
+    name: str
+    table: str
+    length: int
 
 
 class InputShape(NamedTuple):
@@ -19,6 +34,7 @@ class InputShape(NamedTuple):
 
     dense: int
     tables: tuple[TableShape, ...]
+    sequences: tuple[SequenceShape, ...] = ()
 
 
 class Place(NamedTuple):
@@ -46,6 +62,13 @@ class Batch:
     """float32 [samples], or [samples, labels] for several. NaN where one is missing."""
     weights: Tensor | None = None
     """float32 [samples]. Absent where all samples weigh the same."""
+    id_weights: Tensor | None = field(default=None, kw_only=True)
+    """float32, shaped like `ids`, where a table is weighted. Other tables' values are not read."""
+    sequences: tuple[Tensor, ...] = field(default=(), kw_only=True)
+    """Each int32 [samples, length], with the latest id last and -1 before the first.
+
+    One that is the same in all samples may be [1, length], and is then looked up once.
+    """
     place: Place | None = field(default=None, kw_only=True)
     """Absent where this is a whole batch."""
 
@@ -53,13 +76,25 @@ class Batch:
         return self.dense.shape[0]
 
     def tensors(self) -> list[Tensor | None]:
-        return [self.dense, self.ids, self.offsets, self.labels, self.weights]
+        fixed = self.dense, self.ids, self.offsets, self.labels, self.weights, self.id_weights
+        return [*fixed, *self.sequences]
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Batch":
-        """The batch with `change` applied to each of its tensors."""
-        dense, ids = change(self.dense), change(self.ids)
-        others = (t if t is None else change(t) for t in self.tensors()[2:])
-        return Batch(dense, ids, *others, place=self.place)
+        """The batch with `change` applied to each of its tensors, in the order of `tensors`."""
+
+        def optional(tensor: Tensor | None) -> Tensor | None:
+            return tensor if tensor is None else change(tensor)
+
+        return Batch(
+            change(self.dense),
+            change(self.ids),
+            optional(self.offsets),
+            optional(self.labels),
+            optional(self.weights),
+            id_weights=optional(self.id_weights),
+            sequences=tuple(map(change, self.sequences)),
+            place=self.place,
+        )
 
     @property
     def global_place(self) -> Place:
@@ -70,16 +105,15 @@ class Batch:
         start, stop, _ = samples.indices(len(self))
         if stop - start == len(self):
             return self
+
+        def cut(tensor: Tensor) -> Tensor:
+            return tensor[start:stop] if len(tensor) == len(self) else tensor
+
         if self.offsets is None:
-            return self.map(lambda tensor: tensor[start:stop])
+            return self.map(cut)
         tables = (len(self.offsets) - 1) // len(self)
-        return Batch(
-            self.dense[start:stop],
-            self.ids,
-            self.offsets[start * tables : stop * tables + 1],
-            None if self.labels is None else self.labels[start:stop],
-            None if self.weights is None else self.weights[start:stop],
-        )
+        offsets = self.offsets[start * tables : stop * tables + 1]
+        return replace(self.map(cut), ids=self.ids, offsets=offsets, id_weights=self.id_weights)
 
     def trimmed(self) -> "Batch":
         """The batch without the ids that its bags do not use. On a GPU, this waits for it."""
@@ -87,4 +121,5 @@ class Batch:
             return self
         first, stop = int(self.offsets[0]), int(self.offsets[-1])
         offsets = self.offsets - first if first else self.offsets
-        return replace(self, ids=self.ids[first:stop], offsets=offsets)
+        id_weights = None if self.id_weights is None else self.id_weights[first:stop]
+        return replace(self, ids=self.ids[first:stop], offsets=offsets, id_weights=id_weights)

@@ -207,7 +207,7 @@ def _shapes(batch: Batch, padded: bool) -> Shapes:
 
 @torch.inference_mode(False)
 def _buffers(shapes: Shapes, ragged_ids: int, device: torch.device) -> Batch:
-    dense, ids, *rest = (s and torch.zeros(s[0], dtype=s[1], device=device) for s in shapes[0])
+    dense, ids, *rest = (s and torch.zeros(s[0], dtype=s[1], device=device) for s in shapes[0][:5])
     assert dense is not None and ids is not None
     return Batch(dense, ids.new_zeros(ragged_ids) if ragged_ids else ids, *rest, place=shapes[1])
 

@@ -45,7 +45,7 @@ def samples_of(batches):
             bags = [
                 [bag.tolist() for bag in flat[n * tables :][:tables]] for n in range(len(batch))
             ]
-        extras = ([None] * len(batch) if t is None else t.tolist() for t in batch.tensors()[3:])
+        extras = ([None] * len(batch) if t is None else t.tolist() for t in batch.tensors()[3:5])
         samples += zip(batch.dense.tolist(), bags, *extras, strict=True)
     return samples
 
