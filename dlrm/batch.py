@@ -45,6 +45,14 @@ class Place(NamedTuple):
     """The global batch's samples."""
 
 
+class Bags(NamedTuple):
+    """What one lookup sums. The fields are as in `Batch`."""
+
+    ids: Tensor
+    offsets: Tensor | None = None
+    weights: Tensor | None = None
+
+
 @dataclass(frozen=True, slots=True)
 class Batch:
     """Samples as the model reads them. Each sample has one bag of ids per table.
@@ -69,6 +77,8 @@ class Batch:
 
     One that is the same in all samples may be [1, length], and is then looked up once.
     """
+    bags: tuple[Bags, ...] = field(default=(), kw_only=True)
+    """In place of the ids, once a model that needs several lookups has split the batch."""
     place: Place | None = field(default=None, kw_only=True)
     """Absent where this is a whole batch."""
 
@@ -77,7 +87,18 @@ class Batch:
 
     def tensors(self) -> list[Tensor | None]:
         fixed = self.dense, self.ids, self.offsets, self.labels, self.weights, self.id_weights
-        return [*fixed, *self.sequences]
+        return [*fixed, *self.sequences, *(tensor for bags in self.bags for tensor in bags)]
+
+    def bags_of(self, matrix: int) -> Bags:
+        """What the model's matrix of that number looks up."""
+        return self.bags[matrix] if self.bags else Bags(self.ids, self.offsets)
+
+    def with_ids(self, matrix: int, ids: Tensor) -> "Batch":
+        """The batch with other ids in that matrix's bags."""
+        if not self.bags:
+            return replace(self, ids=ids)
+        bags = (own._replace(ids=ids) if n == matrix else own for n, own in enumerate(self.bags))
+        return replace(self, bags=tuple(bags))
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Batch":
         """The batch with `change` applied to each of its tensors, in the order of `tensors`."""
@@ -93,6 +114,7 @@ class Batch:
             optional(self.weights),
             id_weights=optional(self.id_weights),
             sequences=tuple(map(change, self.sequences)),
+            bags=tuple(Bags(change(ids), *map(optional, rest)) for ids, *rest in self.bags),
             place=self.place,
         )
 

@@ -19,14 +19,16 @@ RECORDINGS = [
     "sgd_dot_itself_bags_mse",
     "adagrad_dot_bags",
     "rowwise_adagrad_dot_bags",
+    "compact/sgd_quotient_remainder",
+    "compact/sgd_mixed_dimensions_bags",
 ]
 
 REFERENCE_MATHS = {"tables.pooling": "sum", "model.dropout": 0, "model.first_order": False}
 
 
 def our_name(key):
-    if table := re.fullmatch(r"table(\d+)", key):
-        return f"tables/t{table[1]}"
+    if table := re.fullmatch(r"table(\d+)(.*)", key):
+        return f"tables/t{table[1]}{table[2].replace('.', ':')}"
     block, number, kind = re.fullmatch(r"(bottom|top)(\d+)\.(\w+)", key).groups()
     return f"{block}/fc{int(number) + 1}/{kind}"
 
@@ -55,7 +57,15 @@ def replay(world, path, overrides):
         | {"optimizer.name": settings["optimizer"], "optimizer.lr": settings["lr"]}
         | overrides
     )
-    tables = tuple(TableShape(f"t{t}", rows) for t, rows in enumerate(settings["table_rows"]))
+    count = len(settings["table_rows"])
+    dims, collisions = (
+        settings.get("table_dims", [None] * count),
+        settings.get("collisions", [0] * count),
+    )
+    tables = tuple(
+        TableShape(f"t{t}", rows, dim=dims[t], collisions=collisions[t])
+        for t, rows in enumerate(settings["table_rows"])
+    )
     replica = Replica(
         Model(InputShape(6, tables), config), world, config.tables.placement == "sharded"
     )

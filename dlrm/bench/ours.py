@@ -65,7 +65,7 @@ class Ours(System):
             share = share.map(Tensor.cpu)
         if mode == "train":
             return Work(share, self._train)
-        unlabelled = Batch(share.dense, share.ids, share.offsets)
+        unlabelled = replace(share, labels=None, place=None)
         if self.sharded:
             return Work(unlabelled, lambda routed: self.replica.score_routed(routed).sigmoid())
         return Work(unlabelled, self._scorer)
@@ -100,6 +100,6 @@ class Ours(System):
                     )
                     hooks.enter_context(hook)
             routed = self.replica.route_now(batch, training=False)
-            self.replica.exchange.fetch(routed.plan)
+            self.replica.fetch_rows(routed)
             self.replica.logits(routed.batch)  # A replay would skip the hooks.
         return float(torch.cat(zeros).float().mean()) if zeros else None

@@ -10,8 +10,9 @@ from functools import partial
 from typing import Any, NamedTuple, cast
 
 import numpy as np
+from pydantic import TypeAdapter
 
-from dlrm.batch import Batch, InputShape, TableShape
+from dlrm.batch import Batch, InputShape
 from dlrm.bench.meters import MemoryMeter, StepTime, TimedWorld
 from dlrm.bench.ours import Ours
 from dlrm.bench.plan import Mode, Plan
@@ -57,8 +58,7 @@ class Candidate(NamedTuple):
 
 def run(world: World, job: dict[str, Any]) -> list[dict[str, Any]]:
     """The target of `launch`."""
-    dense, tables = job["shape"]
-    shape = InputShape(dense, tuple(TableShape(*table) for table in tables))
+    shape = TypeAdapter(InputShape).validate_python(job["shape"])
     config, plan = Config.model_validate(job["config"]), Plan.model_validate(job["plan"])
     gc.collect()  # Reference cycles may still hold an earlier benchmark's tables.
     show_notes(world.is_leader)

@@ -148,8 +148,9 @@ class TensorFile:
                 value.write(start, buffer[: stop - start])
 
     def map(self, names: Sequence[str]) -> Tensor:
-        """The file's first tensors, as one matrix. Pages load on use, and writes stay private."""
-        if list(self.shapes)[: len(names)] != list(names):
+        """Neighbouring tensors, as one matrix. Pages load on use, and writes stay private."""
+        stored = list(self.shapes)
+        if stored[stored.index(names[0]) :][: len(names)] != list(names):
             raise DamagedError(f"{self.path} is damaged: its tables are out of order")
         with self.path.open("rb") as file:
             memory = mmap.mmap(file.fileno(), 0, mmap.MAP_PRIVATE | _MAP_NORESERVE)

@@ -20,6 +20,7 @@ from dlrm.durable import staged
 from dlrm.errors import DlrmError
 from dlrm.inference.weights import load_model
 from dlrm.model import Model, NetworkClass
+from dlrm.model.layout import stored_parts
 from dlrm.tasks import output_names, predictions
 
 _ROWS_AT_ONCE = 1 << 18
@@ -49,44 +50,50 @@ def export_run(run: Path, out: Path, network: NetworkClass = None) -> None:
 
 
 class _Served(nn.Module):
-    """The model with a lookup that ONNX can express, and an output for each label."""
+    """The model with an output for each label."""
 
     def __init__(self, model: Model, encoder: Encoder) -> None:
         super().__init__()
         self.model, self.logit_offset, self.tasks = model, encoder.logit_offset, encoder.tasks
 
-    def forward(self, dense: Tensor, ids: Tensor, offsets: Tensor) -> list[Tensor]:
-        tables = self.model.tables
-        summed = dense.new_zeros(offsets.shape[0] - 1, tables.dim)
-        if tables.shapes:
-            ends = offsets[1:]
-            ending_here = ids.new_zeros(ids.shape[0] + 1).scatter_add(
-                0, ends, torch.ones_like(ends)
-            )
-            bag = ending_here.cumsum(0)[:-1]
-            table = bag % len(tables.shapes)
-            rows = ids + tables.starts[table]
-            # An id outside its table is sent past the last row, where the runtime refuses it.
-            inside = (ids >= 0) & (rows < tables.starts[table + 1])
-            values = nn.functional.embedding(rows.where(inside, len(tables.weight)), tables.weight)
-            summed = summed.scatter_add(0, bag[:, None].expand(-1, tables.dim), values.float())
-        logits = self.model.logits(Batch(dense, ids, offsets), summed)
+    def forward(
+        self,
+        dense: Tensor,
+        ids: Tensor,
+        offsets: Tensor,
+        id_weights: Tensor | None,
+        sequences: tuple[Tensor, ...],
+    ) -> list[Tensor]:
+        batch = Batch(dense, ids, offsets, id_weights=id_weights, sequences=sequences)
+        logits = self.model.score(self.model.split(batch))
         return predictions(self.tasks, logits + self.logit_offset)
 
 
 def _write_onnx(served: _Served, path: Path) -> None:
     shape, samples = served.model.shape, 3
     offsets = torch.arange(samples * len(shape.tables) + 1) * 2
-    example = torch.zeros(samples, shape.dense), torch.zeros(int(offsets[-1])).long(), offsets
+    ids, is_weighted = torch.zeros(int(offsets[-1])).long(), any(t.weighted for t in shape.tables)
+    sequences = tuple(ids.new_zeros(samples, sequence.length) for sequence in shape.sequences)
+    weights = ids.float() if is_weighted else None
+    example = torch.zeros(samples, shape.dense), ids, offsets, weights, sequences
+    names = ["dense", "ids", "offsets", *["id_weights"] * is_weighted]
+    names += [f"sequence_{number}" for number in range(len(sequences))]
     free = {0: torch.export.Dim.DYNAMIC}
+    bags = free if shape.tables else None
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     with torch.no_grad(), warnings.catch_warnings(action="ignore", category=FutureWarning):
         program = torch.onnx.export(
             served,
             example,
-            input_names=["dense", "ids", "offsets"],
+            input_names=names,
             output_names=output_names(served.tasks),
-            dynamic_shapes=[free, free, free] if shape.tables else [free, None, None],
+            dynamic_shapes=[
+                free,
+                bags,
+                bags,
+                free if is_weighted else None,
+                (free,) * len(sequences),
+            ],
             opset_version=18,
             verbose=False,
         )
@@ -97,18 +104,21 @@ def _write_onnx(served: _Served, path: Path) -> None:
 def _write_embeddings(model: Model, encoder: Encoder, folder: Path) -> None:
     """A file per table, numbered because a column's name may not be fit for a path."""
     folder.mkdir()
-    files = {}
-    for number, (name, span) in enumerate(model.tables.spans.items()):
+    files, weights = {}, model.named_values()
+    for number, table in enumerate(model.shape.tables):
+        name, parts = table.name, stored_parts(table, model.spec.dim)
         files[name] = f"table-{number:04}.parquet"
-        weight = model.tables.weight.detach()[span]
+        first, *remainder = (weights[f"tables/{part.name}"] for part in parts)
         has_ids = name in encoder.vocabulary_names()
-        keys = encoder.table_ids(name) if has_ids else pa.table({"row": np.arange(len(weight))})
-        vectors = pa.list_(pa.float32(), model.tables.dim)
+        keys = encoder.table_ids(name) if has_ids else pa.table({"row": np.arange(table.rows)})
+        vectors = pa.list_(pa.float32(), first.shape[1])
         schema = keys.schema.append(pa.field("embedding", vectors)).with_metadata({"table": name})
         with pq.ParquetWriter(folder / files[name], schema, use_dictionary=False) as writer:
             for block in keys.to_batches(_ROWS_AT_ONCE):
                 rows = torch.from_numpy(block["row"].to_numpy().astype(np.int64))
-                values = pa.array(weight[rows].float().flatten().numpy())
+                own = first[rows // (table.collisions or 1)].float()
+                own = own * remainder[0][rows % table.collisions] if remainder else own
+                values = pa.array(own.flatten().numpy())
                 embeddings = pa.FixedSizeListArray.from_arrays(values, type=vectors)
                 writer.write(pa.record_batch([*block.columns, embeddings], schema=schema))
     index = json.dumps(files, indent=2, ensure_ascii=False)

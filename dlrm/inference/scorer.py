@@ -6,7 +6,7 @@ from contextlib import nullcontext
 from contextvars import Context
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from dlrm.batch import Batch
 from dlrm.config import Precision
@@ -42,9 +42,12 @@ class Scorer:
         on_gpu = self.device.type == "cuda"
         on_device = torch.cuda.device(self.device) if on_gpu else nullcontext()
         with torch.no_grad(), on_device:
+            self.model.check(batch)
+            batch = self.model.split(batch)
+            replayable = self._replayable and self.model.can_replay(batch)
             # On a CPU, a thread that finds the recording in use runs eagerly instead of waiting.
-            if not (self._replayable and self._in_use.acquire(blocking=on_gpu)):
-                return self._forward(batch).clone()
+            if not (replayable and self._in_use.acquire(blocking=on_gpu)):
+                return self.model.score(batch).clone()
             try:
                 if self._fingerprint() != self._recorded_fingerprint:
                     self._reset_replay()
@@ -61,13 +64,13 @@ class Scorer:
             d for layer in layers for d in (layer._forward_hooks, layer._forward_pre_hooks)
         ]
         self._recorded_fingerprint = self._fingerprint()
-        self._replayed: Callable[[Batch], Tensor] = self._forward
+        self._replayed: Callable[[Batch], Tensor] = self.model.score
         if self.model.replayable and not (any(self._hooks) or self.model.training):
             constant, kernels = Context(), self.model.config.kernels
             constant.run(constant_casts.set, {})
 
             def forward(batch: Batch) -> Tensor:
-                return constant.run(self._forward, batch)
+                return constant.run(self.model.score, batch)
 
             self._replayed = replayed(forward, World(self.device), kernels, padded=True)
 
@@ -83,21 +86,18 @@ class Scorer:
             is_cast and [tensor.is_inference() or tensor._version for tensor in tensors],
         )
 
-    def _forward(self, batch: Batch) -> Tensor:
-        return self.model.forward(batch.dense, batch.ids, batch.offsets)
-
 
 def quantize(model: Model, device: torch.device | None = None) -> None:
     """Replaces the tables by int8 ones with a scale per row, on `device` or where they are."""
-    weight = model.tables.weight.detach()
-    device = device or weight.device
-    quantized = zeros(weight.shape, torch.int8, device)
-    scales = zeros(weight.shape[:1], torch.float32, device)
-    block_rows = max(_QUANTIZED_AT_ONCE // model.tables.dim, 1)
-    for start in range(0, len(weight), block_rows):
-        rows = slice(start, start + block_rows)
-        block = weight[rows].to(device).float()
-        scales[rows] = (block.abs().amax(1) / 127).clamp(min=torch.finfo(torch.float32).tiny)
-        quantized[rows] = (block / scales[rows, None]).round()
-    model.tables.weight = nn.Parameter(quantized, requires_grad=False)
-    model.tables.scales = scales
+    for matrix in model.matrices:
+        weight = matrix.weight.detach()
+        quantized = zeros(weight.shape, torch.int8, device or weight.device)
+        scales = zeros(weight.shape[:1], torch.float32, quantized.device)
+        block_rows = max(_QUANTIZED_AT_ONCE // matrix.dim, 1)
+        for start in range(0, len(weight), block_rows):
+            rows = slice(start, start + block_rows)
+            block = weight[rows].to(quantized.device).float()
+            scales[rows] = (block.abs().amax(1) / 127).clamp(min=torch.finfo(torch.float32).tiny)
+            quantized[rows] = (block / scales[rows, None]).round()
+        matrix.set_weight(quantized, requires_grad=False)
+        matrix.scales = scales

@@ -3,7 +3,6 @@
 from typing import Literal
 
 import torch
-from torch import nn
 
 from dlrm.batch import InputShape
 from dlrm.checkpoint import Checkpoint
@@ -38,11 +37,11 @@ def load_model(
     file.check(values)
     for name in model.network_state():
         file.read_into(name, values[name])
-    if shape.tables:
-        mapped = file.map([f"tables/{table.name}" for table in shape.tables])
-    else:
-        mapped = torch.empty(0, model.tables.dim, dtype=model.tables.weight.dtype)
-    model.tables.weight = nn.Parameter(mapped)
+    for matrix in model.matrices:
+        names = [f"tables/{name}" for name in matrix.spans]
+        matrix.set_weight(
+            file.map(names) if names else torch.empty_like(matrix.weight, device="cpu")
+        )
     try:
         if quantization == "int8":
             quantize(model, device)

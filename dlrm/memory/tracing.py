@@ -86,16 +86,25 @@ def _activations(model: Model, layers: dict[str, nn.Module], samples: int) -> Co
         running.pop()
 
     with float32_defaults(), torch.random.fork_rng([]), ExitStack() as hooks:
-        spec = model.spec
-        dense = torch.rand(samples, spec.dense)
-        summed = torch.rand(samples * len(spec.tables), spec.dim, requires_grad=True)
-        seen |= {given.untyped_storage().data_ptr(): given for given in (dense, summed)}
+        batch = model.split(_example(model.shape, samples))
+        sums = [
+            torch.rand(batch.bags_of(n).ids.numel(), matrix.dim, requires_grad=not matrix.frozen)
+            for n, matrix in enumerate(model.matrices)
+        ]
+        seen |= {given.untyped_storage().data_ptr(): given for given in (batch.dense, *sums)}
         for name, layer in layers.items():
             hooks.enter_context(layer.register_forward_pre_hook(functools.partial(enter, name)))
             hooks.enter_context(layer.register_forward_hook(leave))
         with torch.autograd.graph.saved_tensors_hooks(count, lambda tensor: tensor):
-            model.logits(Batch(dense, torch.empty(0)), summed)
+            model.logits(batch, sums)
     return sizes
+
+
+def _example(shape: InputShape, samples: int) -> Batch:
+    ids = torch.zeros(samples, len(shape.tables), dtype=torch.int32)
+    sequences = tuple(ids.new_zeros(samples, sequence.length) for sequence in shape.sequences)
+    id_weights = torch.ones(ids.shape) if any(table.weighted for table in shape.tables) else None
+    return Batch(torch.rand(samples, shape.dense), ids, id_weights=id_weights, sequences=sequences)
 
 
 class _AllocationLimit(TorchFunctionMode):

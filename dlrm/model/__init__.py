@@ -1,6 +1,6 @@
 """The model: embedding tables, then a network. It knows nothing of devices."""
 
-from dlrm.model.boundary import Features, ModelSpec
+from dlrm.model.boundary import Features, History, ModelSpec
 from dlrm.model.dlrm import DLRMNetwork
 from dlrm.model.dropout import DropoutSeed
 from dlrm.model.embeddings import Embeddings
@@ -21,6 +21,7 @@ __all__ = [
     "DropoutSeed",
     "Embeddings",
     "Features",
+    "History",
     "Linear",
     "Model",
     "ModelSpec",

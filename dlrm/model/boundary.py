@@ -4,10 +4,13 @@ The trainer owns the tables. A network is any `torch.nn.Module` that comes after
 `__init__(spec, **options)` and `forward(features)`, which returns logits [samples, spec.outputs].
 """
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from torch import Tensor
 
+from dlrm.batch import SequenceShape
 from dlrm.model.dropout import DropoutSeed
 
 
@@ -28,6 +31,15 @@ class ModelSpec:
     """
     seed: int = 0
     """The run's seed. Torch's own generator is already seeded with it."""
+    sequences: tuple[SequenceShape, ...] = ()
+    """Each history's `name`, the `table` of its candidate, and its `length`."""
+
+
+class History(NamedTuple):
+    vectors: Tensor
+    """[samples, length, dim], the latest last. Before the first, the row for missing ids."""
+    mask: Tensor
+    """bool [samples, length]: where there is an id."""
 
 
 @dataclass(frozen=True)
@@ -38,3 +50,5 @@ class Features:
     """[samples, tables, dim], in the compute precision: the sum or mean of each bag's rows."""
     dropout_seed: DropoutSeed | None = None
     """In the trainer's steps, what gives an `MLP` the same masks on any number of devices."""
+    sequences: Mapping[str, History] = field(default_factory=dict)
+    """By name. One that all samples share is an expanded view of one copy."""

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from dlrm.config import ModelConfig
+from dlrm.model.attention import Attention
 from dlrm.model.boundary import Features, ModelSpec
 from dlrm.model.experts import Experts
 from dlrm.model.init import initialize_linears
@@ -17,6 +18,7 @@ from dlrm.model.mlp import MLP, Linear
 class DLRMNetwork(nn.Module):
     """Features -> logits [samples, outputs]. The options are keys of the config's `model`.
 
+    Each history is attended against its candidate, and then counts as one more pooled row.
     With `first_order`, a `Linear` from the flattened pooled rows adds its output to the top's.
     So does `wide`, from the last `wide_inputs` dense values.
     """
@@ -29,8 +31,11 @@ class DLRMNetwork(nn.Module):
         # With no dense values the bottom is one learned vector, so `dot` still sees a lone table.
         bottom = [spec.dense, *config.bottom] if spec.dense else [1]
         self.bottom = MLP([*bottom, dim], config.dropout)
+        self.candidates = {own.name: spec.tables.index(own.table) for own in spec.sequences}
+        self.attention = nn.ModuleList(Attention(dim, own.length) for own in spec.sequences)
+        interaction, tables = config.interaction_for(tables), tables + len(spec.sequences)
         self.interaction: Dot | Cat
-        match config.interaction_for(tables):
+        match interaction:
             case "dot":
                 self.interaction = Dot(tables, dim, config.itself)
             case "cat":
@@ -63,6 +68,14 @@ class DLRMNetwork(nn.Module):
         dense, pooled, seed = features.dense, features.pooled, features.dropout_seed
         if not dense.shape[1]:
             dense = functional.pad(dense, (0, 1), value=1)
+        if self.candidates:
+            attended = [
+                attention(pooled[:, table], features.sequences[name])[:, None]
+                for attention, (name, table) in zip(
+                    self.attention, self.candidates.items(), strict=True
+                )
+            ]
+            pooled = torch.cat([pooled, *attended], 1)
         logits = self.top(self.interaction(self.bottom(dense, seed), pooled), seed)
         if self.first_order is not None:
             logits = logits + self.first_order(pooled.flatten(1))

@@ -15,14 +15,17 @@ from dlrm.optim.schedule import average_rate, rate_factor
 
 
 class Optimizer:
-    """Updates `dense`, a flat vector of parameters of the given `sizes`, and the touched rows."""
+    """Updates `dense`, a flat vector of parameters of the given `sizes`, and the touched rows.
+
+    `tables` has each matrix of rows, or None for one that is frozen.
+    """
 
     def __init__(
         self,
         config: OptimizerConfig,
         dense: Tensor,
         sizes: Sequence[int],
-        tables: Tensor,
+        tables: Sequence[Tensor | None],
         kernels: Kernels,
     ) -> None:
         self.config, self.dense, self.tables, self.kernels = config, dense, tables, kernels
@@ -34,7 +37,7 @@ class Optimizer:
             return {key: zeros(shape, torch.float32, dense.device) for key, shape in shapes.items()}
 
         self.dense_state = new_state(config.dense_rule, dense)
-        self.table_state = new_state(config.table_rule, tables)
+        self.table_states = [{} if t is None else new_state(config.table_rule, t) for t in tables]
         # Rates live on the device, so that a captured step sees them change.
         self._full_rates = dense.new_tensor(config.rates)
         self._rates = torch.zeros_like(self._full_rates)
@@ -43,8 +46,9 @@ class Optimizer:
         self._average_rate = dense.new_zeros(())
 
     def initialize(self, batch_size: int) -> None:
-        if "sum" in self.table_state:
-            self.table_state["sum"].fill_(self.initial_sum(batch_size))
+        for state in self.table_states:
+            if "sum" in state:
+                state["sum"].fill_(self.initial_sum(batch_size))
 
     def initial_sum(self, batch_size: int) -> float:
         """A sample's gradient is divided by the batch size, and the accumulators hold squares."""
@@ -52,7 +56,7 @@ class Optimizer:
 
     def rescale(self, old_batch_size: int, batch_size: int) -> None:
         """Keeps the weight of all that Adagrad has seen, against batches of another size."""
-        for state in self.dense_state, self.table_state:
+        for state in self.dense_state, *self.table_states:
             if "sum" in state:
                 state["sum"] *= (old_batch_size / batch_size) ** 2
 
@@ -82,11 +86,15 @@ class Optimizer:
         if self.average is not None:
             self.average.lerp_(self.dense, self._average_rate)
 
-    def update_tables(self, gradients: Sequence[RowGradient], enabled: Tensor, key: Tensor) -> None:
+    def update_tables(
+        self, matrix: int, gradients: Sequence[RowGradient], enabled: Tensor, key: Tensor
+    ) -> None:
         config, lr = self.config, self._rates[1] * enabled
         rule = UpdateRule(config.table_rule, lr, config.table_weight_decay, key)
+        weight, state = self.tables[matrix], self.table_states[matrix].get("sum")
+        assert weight is not None
         for gradient in gradients:
-            self.kernels.update_rows(self.tables, self.table_state.get("sum"), gradient, rule)
+            self.kernels.update_rows(weight, state, gradient, rule)
 
     def _update_span(
         self, first: int, stop: int, gradient: Tensor, lr: Tensor, enabled: Tensor, key: Tensor

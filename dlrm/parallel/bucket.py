@@ -1,4 +1,4 @@
-"""A network's trained parameters as one flat vector, and their gradients as another."""
+"""A model's trained dense parameters as one flat vector, and their gradients as another."""
 
 import functools
 import itertools
@@ -6,10 +6,10 @@ from collections.abc import Callable
 from contextlib import ExitStack
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
-from dlrm.model import Linear
+from dlrm.model import Linear, Model
 from dlrm.parallel.world import Action
 
 _ALIGNMENT = 16
@@ -21,8 +21,8 @@ _PIECE_VALUES = 1 << 20
 class FlatParameters:
     """Makes each parameter that needs a gradient a view of `weights`. Frozen ones stay outside."""
 
-    def __init__(self, network: nn.Module, device: torch.device) -> None:
-        trained = {n.replace(".", "/"): p for n, p in network.named_parameters() if p.requires_grad}
+    def __init__(self, model: Model, device: torch.device) -> None:
+        trained = {name: p for name, p in model.dense_parameters().items() if p.requires_grad}
         self.names, self.parameters = list(trained), list(trained.values())
         self.sizes = [p.numel() + -p.numel() % _ALIGNMENT for p in self.parameters]
         size, head = sum(self.sizes), (len(trained) // _ALIGNMENT + 1) * _ALIGNMENT
@@ -40,7 +40,7 @@ class FlatParameters:
             if not parameter._backward_hooks  # A hook must see the whole gradient.
         }
         self._grad_buffers: dict[int, Tensor] = {}
-        for layer in network.modules():
+        for layer in model.modules():
             if isinstance(layer, Linear):
                 layer.grad_buffers, layer.guarded = self._grad_buffers, True
 

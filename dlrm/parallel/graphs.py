@@ -3,6 +3,7 @@
 import gc
 import logging
 import math
+import operator
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -10,6 +11,7 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 import torch
+from torch import Tensor
 
 from dlrm.batch import Batch, Place
 from dlrm.config import KernelName
@@ -19,6 +21,8 @@ from dlrm.parallel.world import Action, World
 
 T = TypeVar("T")
 Shapes = tuple[tuple[tuple[tuple[int, ...], torch.dtype] | None, ...], Place | None]
+Rooms = tuple[int, ...]
+"""The size of each buffer of ragged ids."""
 
 WARM_UP_CALLS = 2
 """A shape's first calls run eagerly: they compile kernels and set up cuBLAS and NCCL."""
@@ -54,7 +58,7 @@ def replayed(
     replayer = Replayer(function, world, CpuRecorder(), _MAX_CPU_SAMPLES)
 
     def call(batch: Batch) -> T:
-        small = len(batch) <= _SMALL_SAMPLES and batch.ids.numel() <= _SMALL_IDS
+        small = len(batch) <= _SMALL_SAMPLES and _id_count(batch) <= _SMALL_IDS
         return (replayer if small else function)(batch)
 
     return call
@@ -118,6 +122,7 @@ class CudaRecorder:
 
 class _Capture(NamedTuple, Generic[T]):
     inputs: Batch
+    rooms: Rooms
     actions: list[Action]
     """Graph segments, and between them the collectives."""
     result: T
@@ -136,22 +141,23 @@ class Replayer(Generic[T]):
     ) -> None:
         self._function, self._world, self._recorder = function, world, recorder
         self._samples_left, self._padded = max_samples, padded
-        self._id_room: dict[Shapes, int] = {}
-        self._calls: Counter[tuple[Shapes, int]] = Counter()
+        self._rooms: dict[Shapes, Rooms] = {}
+        self._calls: Counter[tuple[Shapes, Rooms]] = Counter()
         self.captures: dict[Shapes, _Capture[T]] = {}
 
     def __call__(self, batch: Batch) -> T:
-        shapes, ids = _shapes(batch, self._padded), batch.ids.numel()
+        # A split batch's bags are not laid out by sample, so samples cannot be added at the end.
+        shapes, ids = _shapes(batch, self._padded and not batch.bags), _ragged_sizes(batch)
         capture = self.captures.get(shapes)
-        if capture is None or capture.inputs.ids.numel() < ids:
+        if capture is None or any(map(operator.gt, ids, capture.rooms)):
             is_full = len(self.captures) == MAX_SHAPES or len(batch) > self._samples_left
             if capture is None and is_full:
                 return self._function(batch)
-            room = 0 if batch.offsets is None else id_capacity(ids)
-            room = self._id_room[shapes] = max(room, self._id_room.get(shapes, 0))
-            self._calls[shapes, room] += 1
-            inputs = _buffers(shapes, room, self._world.device)
-            if self._calls[shapes, room] <= WARM_UP_CALLS:
+            rooms = tuple(map(max, map(id_capacity, ids), self._rooms.get(shapes, ids)))
+            self._rooms[shapes] = rooms
+            self._calls[shapes, rooms] += 1
+            inputs = _buffers(batch, shapes, rooms, self._world.device)
+            if self._calls[shapes, rooms] <= WARM_UP_CALLS:
                 # Padded like the capture, so that it compiles the very kernels that will be needed.
                 _fill(inputs, batch)
                 with self._recorder.on_capture_stream():
@@ -184,7 +190,7 @@ class Replayer(Generic[T]):
                     result = self._function(inputs)
             finally:
                 actions.append(recorder.end())
-        return _Capture(inputs, actions, result)
+        return _Capture(inputs, _ragged_sizes(inputs), actions, result)
 
 
 def id_capacity(ids: int) -> int:
@@ -193,23 +199,40 @@ def id_capacity(ids: int) -> int:
     return max(ids + -ids % step, _MIN_IDS)
 
 
+def _id_count(batch: Batch) -> int:
+    return batch.ids.numel() + sum(len(bags.ids) for bags in batch.bags)
+
+
+def _ragged_sizes(batch: Batch) -> Rooms:
+    every = [(batch.ids, batch.offsets), *(bags[:2] for bags in batch.bags)]
+    return tuple(len(ids) for ids, offsets in every if offsets is not None)
+
+
 def _shapes(batch: Batch, padded: bool) -> Shapes:
-    """Ragged ids count as empty. If `padded`, samples count up to a power of two."""
-    samples = room = len(batch)
-    if padded and samples:
+    """Ragged ids have a size of -1. If `padded`, samples count up to a power of two."""
+    shapes = [None if t is None else (tuple(t.shape), t.dtype) for t in batch.tensors()]
+    if padded and (samples := len(batch)):
         room = max(1 << (samples - 1).bit_length(), _MIN_PADDED_SAMPLES)
-    shapes = [None if t is None else ((room, *t.shape[1:]), t.dtype) for t in batch.tensors()]
+        shapes = [s and ((room, *s[0][1:]), s[1]) for s in shapes]
+        if batch.offsets is not None:
+            shapes[2] = ((len(batch.offsets) - 1) // samples * room + 1,), batch.offsets.dtype
     if batch.offsets is not None:
-        bags = (len(batch.offsets) - 1) // max(samples, 1) * room
-        shapes[1:3] = ((0,), batch.ids.dtype), ((bags + 1,), batch.offsets.dtype)
+        shapes[1] = (-1,), batch.ids.dtype
+    for place, (ids, offsets, _) in enumerate(batch.bags, -len(batch.bags)):
+        if offsets is not None:
+            shapes[3 * place] = (-1,), ids.dtype
     return tuple(shapes), batch.place
 
 
 @torch.inference_mode(False)
-def _buffers(shapes: Shapes, ragged_ids: int, device: torch.device) -> Batch:
-    dense, ids, *rest = (s and torch.zeros(s[0], dtype=s[1], device=device) for s in shapes[0][:5])
-    assert dense is not None and ids is not None
-    return Batch(dense, ids.new_zeros(ragged_ids) if ragged_ids else ids, *rest, place=shapes[1])
+def _buffers(like: Batch, shapes: Shapes, rooms: Rooms, device: torch.device) -> Batch:
+    present, ragged = filter(None, shapes[0]), iter(rooms)
+
+    def buffer(_: Tensor) -> Tensor:
+        shape, dtype = next(present)
+        return torch.zeros((next(ragged),) if shape == (-1,) else shape, dtype=dtype, device=device)
+
+    return like.map(buffer)
 
 
 def _fill(inputs: Batch, batch: Batch) -> None:

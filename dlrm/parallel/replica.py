@@ -1,6 +1,5 @@
 """The layer wrapper: one device's copy of the model, under that device's scope."""
 
-import functools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -15,7 +14,7 @@ from dlrm.parallel.bucket import FlatParameters
 from dlrm.parallel.exchange import ReplicatedExchange
 from dlrm.parallel.graphs import T, replayed
 from dlrm.parallel.prefetch import prefetch
-from dlrm.parallel.routing import Routed, Vote
+from dlrm.parallel.routing import Route, Routed, Vote, pipelined
 from dlrm.parallel.sharding import ShardedExchange
 from dlrm.parallel.values import WholeValue
 from dlrm.parallel.world import World
@@ -28,18 +27,20 @@ class Replica:
     """
 
     def __init__(self, model: Model, world: World, sharded: bool = False) -> None:
-        self.model, self.world, tables = model, world, model.tables
-        self.kernels = kernels_for(model.config.kernels, world.device.type)
-        self.exchange: ReplicatedExchange | ShardedExchange
-        if sharded and world.size > 1:
-            above_rows = model.config.tables.shard_above_rows
-            self.exchange = ShardedExchange(tables, world, self.kernels, above_rows)
-        else:
-            self.exchange = ReplicatedExchange(tables, world, self.kernels)
-        rows = zeros((self.exchange.local_rows, tables.dim), tables.weight.dtype, world.device)
-        tables.weight = nn.Parameter(rows, requires_grad=False)
+        self.model, self.world = model, world
+        self.kernels = kernels = kernels_for(model.config.kernels, world.device.type)
+        self.exchanges: list[ReplicatedExchange | ShardedExchange] = []
+        """One for each of the model's matrices."""
+        for number, tables in enumerate(model.matrices):
+            if sharded and world.size > 1:
+                above_rows = model.config.tables.shard_above_rows
+                self.exchanges.append(ShardedExchange(number, tables, world, kernels, above_rows))
+            else:
+                self.exchanges.append(ReplicatedExchange(number, tables, world, kernels))
+            shape = self.exchanges[-1].local_rows, tables.dim
+            tables.set_weight(zeros(shape, tables.weight.dtype, world.device), requires_grad=False)
         model.to(world.device)
-        self.flat = FlatParameters(model.network, world.device)
+        self.flat = FlatParameters(model, world.device)
         self.layers = {world.scope() + name: layer for name, layer in model.named_layers().items()}
         saved = model.network.state_dict()
         self._buffer_names = [name for name, _ in model.network.named_buffers() if name in saved]
@@ -47,7 +48,7 @@ class Replica:
         self._batch_norms = [layer for layer in model.modules() if isinstance(layer, batch_norm)]
         self._mode: tuple[bool, bool] | None = None
         self._replays: dict[Callable[[Batch], Any], Callable[[Batch], Any]] = {}
-        self._replayed_source = 0
+        self._replayed_sources: list[int] = []
         self._pool: Any = None
 
     def routed(self, shares: Iterable[Batch], training: bool, vote: Vote = int) -> Iterator[Routed]:
@@ -55,20 +56,37 @@ class Replica:
 
         `vote` is asked as each batch sets out, and the ranks' highest answer comes with the batch.
         """
-        route = functools.partial(self.exchange.route, training=training, vote=vote)
+
+        def route(shares: Iterable[Batch]) -> Iterator[Routed]:
+            return pipelined(self._route(share, training, vote()) for share in shares)
+
+        # Splitting ragged ids means counting them, for which a GPU would be waited for.
+        shares = (share if share.offsets is None else self.model.split(share) for share in shares)
         return prefetch(shares, self.world.device, route)
 
     def route_now(self, batch: Batch, training: bool) -> Routed:
         """This device's share of one global batch that is on it. This waits for the device."""
-        return next(self.exchange.route([self.world.share_of(batch)], training, int))
+        return next(pipelined([self._route(self.world.share_of(batch), training, 0)]))
+
+    def _route(self, share: Batch, training: bool, vote: int) -> Route:
+        routed = Routed(self.model.split(share), vote=vote)
+        for exchange in self.exchanges:
+            routed = yield from exchange.route(routed, training)
+        return routed
+
+    def fetch_rows(self, routed: Routed) -> None:
+        """Gets the rows that a routed share reads. A collective."""
+        for exchange, plan in zip(self.exchanges, routed.plans, strict=True):
+            exchange.fetch(plan)
 
     def replay(self, function: Callable[[Batch], T], batch: Batch) -> T:
-        """`function(batch)`, from a capture if the network allows. Valid until the next replay."""
-        if not self.model.replayable:
+        """`function(batch)`, from a capture if the model allows. Valid until the next replay."""
+        if not (self.model.replayable and self.model.can_replay(batch)):
             return function(batch)
-        if self._replayed_source != (source := self.exchange.source().data_ptr()):
+        sources = [exchange.source().data_ptr() for exchange in self.exchanges]
+        if self._replayed_sources != sources:
             self.forget_replays()
-            self._replayed_source = source
+            self._replayed_sources = sources
         if function not in self._replays:
             if self.world.device.type == "cuda":  # Training and validation take turns in one pool.
                 self._pool = self._pool or torch.cuda.graph_pool_handle()
@@ -107,23 +125,28 @@ class Replica:
                 for buffer, part in zip(group, flat.split([b.numel() for b in group]), strict=True):
                     buffer.copy_(part.view(buffer.shape))
 
-    def table_values(self, storage: Tensor) -> dict[str, WholeValue]:
-        """Each table's part of the tables' weights or state, under its name in a checkpoint."""
-        return {f"tables/{name}": value for name, value in self.exchange.values(storage).items()}
+    def table_values(self, storages: Iterable[Tensor | None]) -> dict[str, WholeValue]:
+        """Each table's part of the matrices' weights or state, under its name in a checkpoint."""
+        return {
+            f"tables/{name}": value
+            for exchange, storage in zip(self.exchanges, storages, strict=True)
+            if storage is not None
+            for name, value in exchange.values(storage).items()
+        }
 
     def weights(self, dense: Tensor | None = None) -> dict[str, WholeValue]:
-        """The tables and the network's state, with `dense` in the trained parameters' place."""
+        """The tables and the dense state, with `dense` in the trained parameters' place."""
         views = self.flat.views(self.flat.weights if dense is None else dense)
         trained = dict(zip(map(id, self.flat.parameters), views, strict=True))
-        return self.table_values(self.model.tables.weight.detach()) | {
+        return self.table_values(matrix.weight.detach() for matrix in self.model.matrices) | {
             name: WholeValue(trained.get(id(value), value.detach()), id(value) in trained)
             for name, value in self.model.network_state().items()
         }
 
     def initialize_tables(self) -> None:
-        tables = self.table_values(self.model.tables.weight.detach())
+        weights = self.weights()
         for name, start, block in self.model.initial_rows():
-            tables[name].write(start, block)
+            weights[name].write(start, block)
 
     def score(self, batch: Batch) -> Tensor:
         """The logits of this device's share of one global batch that is on the device."""
@@ -131,14 +154,15 @@ class Replica:
 
     @torch.no_grad()
     def score_routed(self, routed: Routed) -> Tensor:
-        self.exchange.fetch(routed.plan)
+        self.fetch_rows(routed)
         return self.replay(self.logits, routed.batch)
 
     def logits(self, batch: Batch) -> Tensor:
         """Of a routed share whose rows are fetched."""
         self.set_mode(False, len(batch))
-        summed, _ = self.exchange.lookup(batch, self.model.compute_dtype, training=False)
-        return self.model.logits(batch, summed)
+        dtype = self.model.compute_dtype
+        sums = [exchange.lookup(batch, dtype, training=False)[0] for exchange in self.exchanges]
+        return self.model.logits(batch, sums)
 
     def fetch(self, name: str) -> dict[str, Tensor]:
         """A weight, such as `top/fc1/bias`, as each device has it, by scoped name. A collective."""

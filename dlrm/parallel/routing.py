@@ -21,17 +21,21 @@ Vote = Callable[[], int]
 
 
 class Routed(NamedTuple):
-    """A device's share of a batch, ready for its exchange."""
+    """A device's share of a batch, ready for its exchanges."""
 
     batch: Batch
-    plan: Any = None
-    """What the exchange needs to fetch the rows and to return their gradients."""
+    plans: tuple[Any, ...] = ()
+    """What each matrix's exchange needs to fetch the rows and to return their gradients."""
     vote: int = 0
     """The highest of the votes that the ranks sent along with their counts."""
 
     def tensors(self) -> list[Tensor | None]:
-        planned = (leaf for leaf in tree_leaves(self.plan) if isinstance(leaf, Tensor))
+        planned = (leaf for leaf in tree_leaves(self.plans) if isinstance(leaf, Tensor))
         return [*self.batch.tensors(), *planned]
+
+    def planned(self, plan: Any) -> "Routed":
+        """With the next matrix's plan."""
+        return self._replace(plans=(*self.plans, plan))
 
 
 Route = Generator[None, None, Routed]
@@ -54,12 +58,13 @@ def pipelined(routes: Iterable[Route]) -> Iterator[Routed]:
 
 
 def announce(
-    world: World, batch: Batch, counts: Tensor, vote: int
+    world: World, routed: Routed, counts: Tensor
 ) -> Generator[None, None, tuple[Routed, list[int]]]:
     """Tells each rank `r` to expect `counts[r]` rows, and returns how many to expect of each.
 
     The votes and the samples' total weight travel along. The weights come back as parts of it.
     """
+    batch, plans, vote = routed
     header = counts.new_zeros(world.size, 3, dtype=torch.float64)
     header[:, 0] = counts
     header[:, 1].fill_(vote)
@@ -71,7 +76,7 @@ def announce(
     expected, votes, weights = zip(*arrived(), strict=True)
     if batch.weights is not None:
         batch = replace(batch, weights=batch.weights / max(sum(weights), 1e-30))
-    return Routed(batch, None, int(max(votes))), [int(count) for count in expected]
+    return Routed(batch, plans, int(max(votes))), [int(count) for count in expected]
 
 
 def trimmed(groups: RowGroups, count: int) -> RowGroups:

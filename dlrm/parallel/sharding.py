@@ -1,18 +1,17 @@
 """How sharded tables are read and get their gradients: all-to-all with the rows' owners."""
 
-from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from dlrm.batch import Batch
+from dlrm.batch import Bags, Batch
 from dlrm.kernels import Kernels, RowGradient, RowGroups
 from dlrm.kernels.allocation import zeros
 from dlrm.model import Embeddings
 from dlrm.parallel import routing
-from dlrm.parallel.routing import Route, Routed, Vote
+from dlrm.parallel.routing import Route, Routed
 from dlrm.parallel.values import ShardedValue, WholeValue
 from dlrm.parallel.world import Action, World
 
@@ -51,8 +50,10 @@ class ShardedExchange:
     owner with the small tables' rows last. Their summed gradients go back the way they came.
     """
 
-    def __init__(self, tables: Embeddings, world: World, kernels: Kernels, above_rows: int) -> None:
-        self.tables, self.world, self.kernels = tables, world, kernels
+    def __init__(
+        self, number: int, tables: Embeddings, world: World, kernels: Kernels, above_rows: int
+    ) -> None:
+        self.number, self.tables, self.world, self.kernels = number, tables, world, kernels
         shapes, device = tables.shapes, world.device
         holders = [world.size if table.rows > above_rows else 1 for table in shapes]
         # The small tables come first in a device's matrix.
@@ -72,6 +73,8 @@ class ShardedExchange:
             span.start + (n == 1) * world.size * self.local_rows
             for span, n in zip(self._spans, holders, strict=True)
         ]
+        starts = [span.start for span in tables.spans.values()]
+        self._table_starts = torch.tensor(starts, device=device).long()
         self._by_table = torch.tensor([first_keys, holders], device=device).long()
         by_place = [
             [self._spans[n].start for n in order],
@@ -88,22 +91,21 @@ class ShardedExchange:
             for table, part, n in zip(self.tables.shapes, parts, self._holders, strict=True)
         }
 
-    def route(self, shares: Iterable[Batch], training: bool, vote: Vote) -> Iterator[Routed]:
-        """This device's shares of some batches, with slots for ids, and each one's plan."""
-        return routing.pipelined(self._route(share, training, vote()) for share in shares)
-
-    def _route(self, batch: Batch, training: bool, vote: int) -> Route:
+    def route(self, routed: Routed, training: bool) -> Route:
+        """Adds a plan, and puts slots in the ids' place."""
         world, kernels, local_rows = self.world, self.kernels, self.local_rows
-        keys, bag_of_id = self._keys(batch)
+        bags, weights = routed.batch.bags_of(self.number), routed.batch.weights
+        keys, bag_of_id = self._keys(bags)
+        returns_gradients = training and not self.tables.frozen
         key_limit = (world.size + 1) * local_rows
         groups = kernels.group(keys, None, key_limit)
         is_real = torch.arange(len(groups.rows), device=keys.device) < groups.count
         distinct = groups.rows.where(is_real, key_limit)
         counts = torch.searchsorted(distinct, self._owner_keys).diff()
         read_counts = world.read_async(counts)
-        if training:
+        if returns_gradients:
             flags, wait = self._flag_small_rows(distinct)
-        routed, served = yield from routing.announce(world, batch, counts[:-1], vote)
+        routed, served = yield from routing.announce(world, routed, counts[:-1])
 
         *requested, small = read_counts()
         fetched = sum(requested)
@@ -112,15 +114,15 @@ class ShardedExchange:
         served_rows = rows.new_empty(sum(served))
         arrived = world.all_to_all_async(rows[:fetched], requested, served_rows, served)
         plan = ShardedPlan(requested, served, served_rows, rows[fetched:])
-        slots = routing.group_numbers(groups).view(batch.ids.shape)
-        if training:
+        slots = routing.group_numbers(groups).view(bags.ids.shape)
+        if returns_gradients:
             wait()
             ranks = flags.cumsum(0)
             read_touched = world.read_async(ranks[-1:].sum())
         yield
 
         arrived()
-        if training:
+        if returns_gradients:
             touched = flags.nonzero_static(size=read_touched())[:, 0]
             places = ranks.index_select(0, plan.small_rows) - 1
             small_starts = routing.spread(groups.starts[fetched:], places, len(touched))
@@ -130,15 +132,22 @@ class ShardedExchange:
             mine = routing.with_starts(groups, torch.cat([rows[:fetched], touched]), starts)
             returns = _Returns(mine, kernels.group(served_rows, None, local_rows), touched)
             plan = plan._replace(returns=returns)
-            batch = routed.batch  # A loss takes weights as parts of the batch's, metrics whole.
-        return routed._replace(batch=replace(batch, ids=slots), plan=plan)
+        batch = routed.batch.with_ids(self.number, slots)
+        # A loss takes weights as parts of the batch's, metrics whole.
+        batch = batch if training else replace(batch, weights=weights)
+        return routed._replace(batch=batch).planned(plan)
 
-    def _keys(self, batch: Batch) -> tuple[Tensor, Tensor | None]:
+    def _keys(self, bags: Bags) -> tuple[Tensor, Tensor | None]:
         """Each id's key, and with ragged bags its bag."""
-        ids, (first_keys, holders), bag_of_id = batch.ids, self._by_table, None
-        self.kernels.locate(ids, batch.offsets, self.tables.starts)  # Refuses ids out of range.
-        if batch.offsets is not None:
-            bag_of_id = torch.repeat_interleave(batch.offsets.diff(), output_size=len(ids)).int()
+        (ids, offsets, _), (first_keys, holders), bag_of_id = bags, self._by_table, None
+        self.kernels.locate(ids, offsets, self.tables.starts)  # Refuses ids out of range.
+        if offsets is not None:
+            bag_of_id = torch.repeat_interleave(offsets.diff(), output_size=len(ids)).int()
+        if self.tables.by_row:
+            tables = torch.searchsorted(self._table_starts[1:], ids, right=True)
+            ids = ids - self._table_starts.index_select(0, tables)
+            first_keys, holders = self._by_table.index_select(1, tables)
+        elif bag_of_id is not None:
             first_keys, holders = self._by_table.index_select(1, bag_of_id % max(len(holders), 1))
         local = ids.div(holders.to(ids.dtype), rounding_mode="trunc").long()
         owners = torch.addcmul(ids.long(), local, holders, value=-1)
@@ -171,8 +180,8 @@ class ShardedExchange:
 
     def lookup(self, batch: Batch, dtype: torch.dtype, training: bool) -> tuple[Tensor, None]:
         """The summed bags of a routed batch whose rows are fetched."""
-        slots = batch.ids.flatten()
-        return self.kernels.lookup(self.source(), None, slots, batch.offsets, dtype), None
+        slots, offsets, _ = batch.bags_of(self.number)
+        return self.kernels.lookup(self.source(), None, slots.flatten(), offsets, dtype), None
 
     def backward(self, plan: ShardedPlan, bag_gradients: Tensor) -> list[RowGradient]:
         """The gradient of the rows held here, summed over all devices."""

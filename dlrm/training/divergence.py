@@ -40,11 +40,11 @@ def first_non_finite(step: Step, routed: Routed, number: int) -> str:
         for name, layer in replica.layers.items()
     ]
     step.set_number(number)
-    replica.exchange.fetch(routed.plan)
-    summed, _, loss = step.forward(routed.batch)
+    replica.fetch_rows(routed)
+    sums, _, loss = step.forward(routed.batch)
     for hook in hooks:
         hook.remove()
-    seen.insert(0, (f"the output of {world.scope()}tables", bool(summed.isfinite().all())))
+    seen.insert(0, (f"the output of {world.scope()}tables", all(s.isfinite().all() for s in sums)))
     watch(f"the loss of {world.scope()}network", loss)
     flat = replica.flat
     flat.backward(loss)

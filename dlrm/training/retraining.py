@@ -6,6 +6,7 @@ from dlrm.checkpoint import Checkpoint
 from dlrm.data import Encoder
 from dlrm.data.encode.vocabulary import UNKNOWN_ROW
 from dlrm.model import DTYPES
+from dlrm.model.layout import stored_parts
 from dlrm.training.step import Step
 
 
@@ -17,14 +18,18 @@ def warm_start(step: Step, base: Checkpoint, encoder: Encoder) -> None:
     step.initialize(old_batch)
     state = step.state()
     for table in old_encoder.shape.tables:
-        name = f"tables/{table.name}"
-        places = [("optimizer", f"{key}/{name}") for key in step.optimizer.table_state]
-        for part, key in ("weights", name), *places:
-            # The base fills a table's first rows, which it may have stored in another dtype.
-            state[part][key].shape = (table.rows, *state[part][key].shape[1:])
-        state["weights"][name].dtype = DTYPES[old_config.tables.dtype]
+        for stored in stored_parts(table, step.model.spec.dim):
+            name = f"tables/{stored.name}"
+            keys = [] if table.frozen else step.optimizer.table_states[0]
+            for part, key in ("weights", name), *(("optimizer", f"{k}/{name}") for k in keys):
+                # The base fills a table's first rows, which it may have stored in another dtype.
+                state[part][key].shape = (stored.rows, *state[part][key].shape[1:])
+            state["weights"][name].dtype = DTYPES[old_config.tables.dtype]
     base.restore(state)
+    factored = {table.name for table in encoder.shape.tables if table.collisions}
     for table_name, numbers in encoder.new_rows(old_encoder).items():
+        if table_name in factored:  # Its ids have no rows of their own.
+            continue
         name, rows = f"tables/{table_name}", torch.from_numpy(numbers).to(step.world.device)
         weights = state["weights"][name]
         weights.fill(rows, weights.read(UNKNOWN_ROW, UNKNOWN_ROW + 1).clone())

@@ -15,6 +15,9 @@ from dlrm.parallel.replica import Replica
 from dlrm.parallel.routing import Routed
 from dlrm.parallel.values import WholeValue
 
+Groups = Callable[[], RowGroups] | None
+"""Where a lone device groups a matrix's bags during the step: what waits for that."""
+
 
 class Step:
     """Trains a replica on one global batch after another. Nothing here waits for a GPU."""
@@ -22,7 +25,7 @@ class Step:
     def __init__(self, replica: Replica) -> None:
         self.replica, self.world, self.model = replica, replica.world, replica.model
         config, device, flat = self.model.config, self.world.device, replica.flat
-        tables = self.model.tables.weight.detach()
+        tables = [None if m.frozen else m.weight.detach() for m in self.model.matrices]
         self.optimizer = Optimizer(
             config.optimizer, flat.weights, flat.sizes, tables, replica.kernels
         )
@@ -45,17 +48,17 @@ class Step:
 
     def __call__(self, batch: Routed | Batch, number: int) -> None:
         """Takes step `number`, from 0. A global batch on the device is routed on the spot."""
-        replica, exchange = self.replica, self.replica.exchange
-        share, plan, _ = batch if isinstance(batch, Routed) else replica.route_now(batch, True)
+        replica, optimizer = self.replica, self.optimizer
+        routed = batch if isinstance(batch, Routed) else replica.route_now(batch, True)
+        share = routed.batch
         self.set_number(number)
         with self._span("tables/fetch"):
-            exchange.fetch(plan)
-        bag_gradients = self._train(share) if self.profiling else replica.replay(self._train, share)
-        if bag_gradients is not None:
+            replica.fetch_rows(routed)
+        unsent = self._train(share) if self.profiling else replica.replay(self._train, share)
+        for matrix, bag_gradients in unsent.items():
             with self._span("tables/reduce"):
-                self.optimizer.update_tables(
-                    exchange.backward(plan, bag_gradients), self.finite, self.key
-                )
+                gradients = replica.exchanges[matrix].backward(routed.plans[matrix], bag_gradients)
+                optimizer.update_tables(matrix, gradients, self.finite, self.key)
 
     def set_number(self, number: int) -> None:
         self.optimizer.schedule(number)
@@ -64,10 +67,10 @@ class Step:
         # For what the network draws from torch, so that a resumed run draws the same.
         self._generator.manual_seed((key + (self.world.rank + 1) * 0x85EBCA6B) % 2**32)
 
-    def _train(self, batch: Batch) -> Tensor | None:
-        """All whose shapes are fixed. Returns the bags' gradients, if they must be exchanged."""
+    def _train(self, batch: Batch) -> dict[int, Tensor]:
+        """All whose shapes are fixed. Returns, by matrix, the bags' gradients to be exchanged."""
         replica, world, flat = self.replica, self.world, self.replica.flat
-        summed, groups, loss = self.forward(batch)
+        sums, groups, loss = self.forward(batch)
         all_used = flat.backward(loss, world.all_reduce_async if world.connected else None)
         replica.sync_buffers(batch.global_place.total)
 
@@ -77,35 +80,45 @@ class Step:
         with self._span("optimizer"):
             used = None if all_used else flat.users > 0
             self.optimizer.update_dense(flat.gradient, self.finite, self.key, used)
-        bag_gradients = torch.zeros_like(summed) if summed.grad is None else summed.grad
-        if groups is None:
-            return bag_gradients
-        with self._span("tables/reduce"):
-            gradient = RowGradient(groups(), bag_gradients)
-            self.optimizer.update_tables([gradient], self.finite, self.key)
-        return None
+        unsent = {}
+        for matrix, (summed, own_groups) in enumerate(zip(sums, groups, strict=True)):
+            if not summed.requires_grad:
+                continue
+            bag_gradients = torch.zeros_like(summed) if summed.grad is None else summed.grad
+            if own_groups is None:
+                unsent[matrix] = bag_gradients
+                continue
+            with self._span("tables/reduce"):
+                gradient = RowGradient(own_groups(), bag_gradients)
+                self.optimizer.update_tables(matrix, [gradient], self.finite, self.key)
+        return unsent
 
-    def forward(self, batch: Batch) -> tuple[Tensor, Callable[[], RowGroups] | None, Tensor]:
-        """A routed share's summed bags, a lone device's groups, and its part of the mean loss."""
+    def forward(self, batch: Batch) -> tuple[list[Tensor], list[Groups], Tensor]:
+        """A routed share's summed bags and groups, by matrix, and its part of the mean loss."""
         replica, (first, total) = self.replica, batch.global_place
         assert batch.labels is not None
         replica.set_mode(True, len(batch))
+        sums, groups = [], []
         with self._span("tables"):
-            summed, groups = replica.exchange.lookup(batch, self.model.compute_dtype, True)
-        logits = self.model.logits(batch, summed.requires_grad_(), DropoutSeed(self.key, first))
+            for exchange in replica.exchanges:
+                summed, own_groups = exchange.lookup(batch, self.model.compute_dtype, True)
+                sums.append(summed.requires_grad_(not exchange.tables.frozen))
+                groups.append(own_groups)
+        logits = self.model.logits(batch, sums, DropoutSeed(self.key, first))
         losses = self.model.losses(logits, batch.labels)
         if batch.weights is None:
-            return summed, groups, losses.sum() / total
+            return sums, groups, losses.sum() / total
         if self.world.connected:  # Routing has divided the weights by those of all the shares.
-            return summed, groups, losses @ batch.weights
-        return summed, groups, losses @ batch.weights / batch.weights.sum().clamp(min=1e-30)
+            return sums, groups, losses @ batch.weights
+        return sums, groups, losses @ batch.weights / batch.weights.sum().clamp(min=1e-30)
 
     def state(self) -> dict[str, dict[str, WholeValue]]:
         """What a checkpoint holds: the `weights` that score, and all else under `optimizer`."""
         replica, optimizer, flat = self.replica, self.optimizer, self.replica.flat
         state: dict[str, WholeValue] = {}
-        for key, storage in optimizer.table_state.items():
-            state |= {f"{key}/{name}": v for name, v in replica.table_values(storage).items()}
+        for key in optimizer.table_states[0]:
+            tables = replica.table_values(own.get(key) for own in optimizer.table_states)
+            state |= {f"{key}/{name}": value for name, value in tables.items()}
         dense = optimizer.dense_state | (
             {} if optimizer.average is None else {"live": flat.weights}
         )

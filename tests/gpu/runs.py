@@ -49,7 +49,8 @@ def train(world, samples, ragged, eagerly=False, precision="fp32", settings=(), 
     replica = Replica(model, world, model.config.tables.placement == "sharded")
     if wrap:
         wrapped = functools.cache(lambda function, _source: wrap(function, world))
-        replica.replay = lambda f, batch: wrapped(f, replica.exchange.source().data_ptr())(batch)
+        source = replica.exchanges[0].source
+        replica.replay = lambda f, batch: wrapped(f, source().data_ptr())(batch)
     replica.initialize_tables()
     step = Step(replica)
     seen = []

@@ -59,7 +59,7 @@ def test_fixed_bytes_are_those_that_a_device_really_allocates(variant, sharded):
             assert layers[name].parameters == layers[name].gradients == sum(p.nbytes for p in own)
     tables = [layers[f"cpu_2/tables/{table.name}"] for table in SHAPE.tables]
     assert sum(table.parameters for table in tables) == replica.model.tables.weight.nbytes
-    state = sum(part.nbytes for part in optimizer.table_state.values())
+    state = sum(part.nbytes for part in optimizer.table_states[0].values())
     assert sum(table.optimizer_state for table in tables) == state
     assert bool(layers["cpu_2/top/fc1"].optimizer_state) == bool(optimizer.dense_state)
 

@@ -35,7 +35,7 @@ TABLE = torch.arange(97 * 3.0).view(-1, 3)
 def count_work(world, samples):
     counts = Counter()
     replica = Replica(Model(SHAPE, load_config(None, SETTINGS)), world, sharded=True)
-    exchange, group = replica.exchange, replica.kernels.group
+    exchange, group = replica.exchanges[0], replica.kernels.group
 
     def counted_group(rows, *arguments):
         counts["ids sorted"] += len(rows)
@@ -47,9 +47,9 @@ def count_work(world, samples):
     exchange.kernels = SimpleNamespace(**vars(replica.kernels) | {"group": counted_group})
     shares = samples.batches(SHARE * world.size, 0, (0, 0), count_rows, world.share)
     for routed in replica.routed(shares, training=True):
-        exchange.fetch(routed.plan)
+        exchange.fetch(routed.plans[0])
         summed, _ = exchange.lookup(routed.batch, torch.float32, True)
-        exchange.backward(routed.plan, summed)
+        exchange.backward(routed.plans[0], summed)
     return counts
 
 
@@ -174,7 +174,7 @@ def test_the_last_layers_gradients_leave_before_the_backward_pass_ends(monkeypat
     monkeypatch.setattr(bucket, "_PIECE_VALUES", 32)
     replica = Replica(Model(SHAPE, load_config(None, SETTINGS)), World(CPU))
     replica.initialize_tables()
-    summed, _, loss = Step(replica).forward(SyntheticBatches(SHAPE, CPU, 0).draw(20))
+    (summed,), _, loss = Step(replica).forward(SyntheticBatches(SHAPE, CPU, 0).draw(20))
     sent = []
 
     def all_reduce(piece):
