@@ -40,6 +40,10 @@ Lists = Annotated[
 Timestamps = Annotated[
     list[str] | None, Option("--timestamps", metavar="A,B", help="Columns of dates or times.")
 ]
+Sequence = Annotated[
+    list[str] | None,
+    Option("--sequence", metavar="HISTORY=ITEM", help="An ordered list of a column's ids."),
+]
 Ignore = Annotated[
     list[str] | None, Option("--ignore", metavar="A,B", help="Columns to leave out.")
 ]

@@ -23,6 +23,7 @@ def prepare(
     numeric: options.Numeric = None,
     lists: options.Lists = None,
     timestamps: options.Timestamps = None,
+    sequence: options.Sequence = None,
     ignore: options.Ignore = None,
     init_from: options.InitFrom = None,
     assignments: options.Set = None,
@@ -41,6 +42,7 @@ def prepare(
         numeric=numeric,
         lists=lists,
         timestamps=timestamps,
+        sequence=sequence,
         ignore=ignore,
         init_from=init_from,
     )

@@ -14,13 +14,18 @@ TableRows = Annotated[int, Field(ge=1, lt=2**31 - 2)]
 Buckets = Annotated[int, Field(ge=0, le=4096)]
 Group = Annotated[list[str], Field(min_length=1, max_length=3)]
 DurationUnit = Literal["s", "ms", "us", "ns"]
+MaxLength = Annotated[int, Field(ge=1, le=1024)]
 
 FEATURE_ROLES = ("categorical", "numeric", "lists", "timestamps")
 ROLES = (*FEATURE_ROLES, "ignore")
+"""The keys that list columns. `sequences` is a role too, but maps its columns to others."""
+SIZE_KEYS = ("dim", "collisions")
+"""The overrides that shape a table, and have no effect on the encoded rows."""
+DEFAULT_MAX_LENGTH = 50
 
 
 class ColumnConfig(Section):
-    """One column's exceptions to the `data` keys of the same names."""
+    """One column's exceptions to the `data` keys of the same names, and keys of its own."""
 
     min_count: PositiveInt | None = None
     max_ids: TableRows | None = None
@@ -32,6 +37,16 @@ class ColumnConfig(Section):
     time_format: str | None = None
     missing: list[str] | None = None
     duration_unit: DurationUnit | None = None
+    max_length: MaxLength | None = None
+    leak_check: bool | None = None
+    """False keeps a sequence that holds the row's own id just where the label is 1."""
+    dim: int | None = Field(default=None, ge=1, le=2**16)
+    """The width of the table's rows, which are projected to `model.dim`."""
+    collisions: int | None = Field(default=None, ge=2, lt=2**31)
+    """Makes a quotient-remainder table, in which this many ids share each quotient's row."""
+
+
+_NO_OVERRIDES = ColumnConfig()
 
 
 class DataConfig(Section):
@@ -66,6 +81,8 @@ class DataConfig(Section):
     """Columns that hold any number of ids each."""
     timestamps: list[str] = []
     """Columns that hold dates and times, or Unix times."""
+    sequences: dict[str, str] = {}
+    """Ordered lists of ids, each with the column whose table it shares: `{history: item}`."""
     ignore: list[str] = []
     """Columns to leave out."""
 
@@ -98,6 +115,8 @@ class DataConfig(Section):
     """The most ids in a vocabulary. The most frequent are kept."""
     hash_rows: TableRows | None = None
     """Hash each id column into this many rows, instead of building its vocabulary."""
+    max_length: MaxLength | None = None
+    """A sequence keeps this many of its latest ids. Unset, 50, or fewer if the log's all are."""
     numeric_transform: Literal["auto"] | Transform = "auto"
     """How numbers become dense values. `auto` is `criteo` for Criteo's columns, else `log`."""
     numeric_buckets: Buckets = 64
@@ -113,6 +132,19 @@ class DataConfig(Section):
     @classmethod
     def _lone_label_as_text(cls, label: str | list[str] | None) -> str | list[str] | None:
         return next(iter(label), None) if isinstance(label, list) and len(label) < 2 else label
+
+    @field_validator("sequences", mode="before")
+    @classmethod
+    def _read_pairs(cls, given: Any) -> Any:
+        """As the flag has them: `history=item,searches=query`, or a list of such texts."""
+        if not isinstance(given, str | list | tuple):
+            return given
+        pairs: dict[str, str] = {}
+        for pair in (given if isinstance(given, str) else ",".join(map(str, given))).split(","):
+            name, _, table = map(str.strip, pair.partition("="))
+            if given and not (name and table and pairs.setdefault(name, table) == table):
+                raise ValueError("takes each list's column with one id column, as in history=item")
+        return pairs
 
     @field_validator("delimiter")
     @classmethod
@@ -166,18 +198,35 @@ class DataConfig(Section):
 
     def feature_columns(self) -> list[str]:
         """The columns that have a role as the model's inputs."""
-        return [name for role in FEATURE_ROLES for name in getattr(self, role)]
+        return [name for role in (*FEATURE_ROLES, "sequences") for name in getattr(self, role)]
+
+    def list_columns(self) -> list[str]:
+        """The columns that are read as lists of ids."""
+        return [*self.lists, *self.sequences]
+
+    def length_of(self, sequence: str) -> int:
+        return self.for_column(sequence).max_length or DEFAULT_MAX_LENGTH
+
+    def table_sizes(self) -> dict[str, dict[str, int]]:
+        """The columns that state any of `SIZE_KEYS`, with those."""
+        overrides = self.overrides.items()
+        sizes = {n: own.model_dump(include={*SIZE_KEYS}, exclude_none=True) for n, own in overrides}
+        return {name: stated for name, stated in sizes.items() if stated}
+
+    def own(self, name: str) -> ColumnConfig:
+        return self.overrides.get(name, _NO_OVERRIDES)
 
     def for_column(self, name: str) -> "DataConfig":
         """These settings with the column's overrides applied."""
         if name not in self.overrides:
             return self
-        return self.model_copy(update=self.overrides[name].model_dump(exclude_none=True))
+        own = self.overrides[name].model_dump(include={*DataConfig.model_fields}, exclude_none=True)
+        return self.model_copy(update=own)
 
     def with_overrides(self, found: Mapping[str, Mapping[str, Any]]) -> "DataConfig":
         """These settings with more exceptions by column. None takes one away."""
         overrides = dict(self.overrides)
         for name, keys in found.items():
-            overrides[name] = overrides.get(name, ColumnConfig()).model_copy(update=keys)
+            overrides[name] = self.own(name).model_copy(update=keys)
         kept = {name: own for name, own in overrides.items() if own.model_dump(exclude_none=True)}
         return self.model_copy(update={"overrides": kept})

@@ -30,6 +30,6 @@ def resolve_defaults(config: Config, tables: int, rows: int | None, statistics: 
 def _members(config: Config, tables: int, rows: int | None) -> int:
     """As many as a few seconds pay for. A model of another shape is just that model."""
     reshaped = config.model.changed("dim", *(k for k in DLRM_KEYS if k not in ("dropout", "init")))
-    if rows is None or reshaped or config.inputs.table_rows:
+    if rows is None or reshaped or config.inputs.table_rows or config.data.table_sizes():
         return 1
     return min(max(_MEMBER_LOOKUPS // (max(rows, 1) * (tables + 10)), 1), _MOST_MEMBERS)

@@ -10,13 +10,13 @@ from typing import Any, get_origin
 import yaml
 from pydantic import ValidationError
 
-from dlrm.config.data import ROLES
+from dlrm.config.data import ROLES, ColumnConfig
 from dlrm.config.job import Config
 from dlrm.config.section import Section
 from dlrm.errors import DlrmError
 
 _INITIALIZERS = "takes dlrm, fan_in, {mean: 0, std: 0.1} or {low: -1, high: 1}, spaces included"
-_OPTIONS = "model.options"
+_OPTIONS, _OVERRIDES = "model.options", "data.overrides"
 _OPTION_TYPES = {
     "bool": r"[Tt]rue|[Ff]alse",
     "int": r"-?(0|[1-9]\d*)",
@@ -29,7 +29,7 @@ _FLAG_KEYS = {
         "training": ("batch_size", "epochs", "max_steps", "init_from", "profile"),
     }.items()
     for name in names
-}
+} | {"sequence": "data.sequences"}
 
 
 def load_config(
@@ -42,12 +42,14 @@ def load_config(
         settings = {} if base is None else _read_yaml(Path(base))
     nested: dict[str, Any] = {}
     for key, value in [*_dotted(settings), *_dotted(overrides or {})]:
+        if isinstance(value, os.PathLike):
+            value = os.fspath(value)
+        if key.startswith(f"{_OVERRIDES}."):
+            key, value = _OVERRIDES, _with_override(nested.get("data", {}), key, value)
         if key.startswith(f"{_OPTIONS}."):
             earlier = nested.get("model", {}).get("options") or {}
             key, value = _OPTIONS, {**earlier, key.removeprefix(f"{_OPTIONS}."): value}
         section, _, name = key.rpartition(".")
-        if isinstance(value, os.PathLike):
-            value = os.fspath(value)
         if _holds_list(key) and isinstance(value, str | int):
             value = [value]
         (nested.setdefault(section, {}) if section else nested)[name] = value
@@ -66,15 +68,18 @@ def load_settings(
     flagged = load_config(None, {_FLAG_KEYS.get(name, name): given[name] for name in given})
     # A role flag takes its columns out of whichever role the config gave them.
     moved = {column for role in ROLES for column in getattr(flagged.data, role)}
+    moved |= flagged.data.sequences.keys()
     # And `--features` takes all other columns out of theirs.
     if features := flagged.data.features:
         moved |= set(features) & set(config.data.ignore)
         moved |= set(config.data.feature_columns()) - set(features)
-    roles = {
+    roles: dict[str, Any] = {
         f"data.{role}": [column for column in getattr(config.data, role) if column not in moved]
         + getattr(flagged.data, role)
         for role in ROLES
     }
+    kept = {name: table for name, table in config.data.sequences.items() if name not in moved}
+    roles["data.sequences"] = kept | flagged.data.sequences
     return load_config(config, flagged.flatten(only_stated=True) | roles)
 
 
@@ -154,6 +159,20 @@ def _sections() -> dict[str, type[Section]]:
     return {name: type(value) for name, value in defaults.items() if isinstance(value, Section)}
 
 
+def _with_override(data: Mapping[str, Any], key: str, value: Any) -> dict[str, Any]:
+    """The section's overrides with `data.overrides.COLUMN.KEY` set. A column may have dots."""
+    column, _, name = key.removeprefix(f"{_OVERRIDES}.").rpartition(".")
+    if not column or name not in ColumnConfig.model_fields:
+        raise DlrmError(
+            f"unknown config key {key}: write {_OVERRIDES}.COLUMN.KEY, where KEY is one of "
+            + ", ".join(ColumnConfig.model_fields)
+        )
+    earlier = data.get("overrides") or {}
+    if not isinstance(earlier, Mapping) or not isinstance(earlier.get(column, {}), Mapping):
+        raise DlrmError(f"{_OVERRIDES} must map columns to their keys, as in {{item: {{dim: 8}}}}")
+    return {**earlier, column: {**earlier.get(column, {}), name: value}}
+
+
 def _holds_list(key: str) -> bool:
     section, _, name = key.rpartition(".")
     return bool(section) and get_origin(_sections()[section].model_fields[name].annotation) is list
@@ -171,7 +190,7 @@ def _dotted(settings: Mapping[str, Any]) -> list[tuple[str, Any]]:
             raise DlrmError(f"{key} is a section: set one of its keys, as in {key}.KEY=VALUE")
     known = list(Config().flatten())
     for key, _ in pairs:
-        if key not in known and not key.startswith(f"{_OPTIONS}."):
+        if key not in known and not key.startswith((f"{_OPTIONS}.", f"{_OVERRIDES}.")):
             raise DlrmError(f"unknown config key {key}; the nearest is {_nearest(key, known)}")
     return pairs
 
@@ -184,7 +203,8 @@ def _nearest(key: str, known: list[str]) -> str:
 def _explain(error: ValidationError) -> str:
     problems = {}
     for problem in error.errors():
-        key = ".".join(str(part) for part in problem["loc"][:2])
+        depth = 4 if problem["loc"][:2] == ("data", "overrides") else 2
+        key = ".".join(str(part) for part in problem["loc"][:depth])
         message = problem["msg"].removeprefix("Value error, ")
         given = "" if isinstance(problem["input"], dict) else f" (got {problem['input']!r})"
         problems[key] = _INITIALIZERS if key.endswith(".init") else message + given

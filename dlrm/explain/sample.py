@@ -56,7 +56,7 @@ class Sample:
                 taken[n] = values[n, donors]
             return taken
 
-        starts, lengths = (take(values, settings.lists) for values in (self._starts, whole.lengths))
+        starts, lengths = (take(a, settings.list_columns()) for a in (self._starts, whole.lengths))
         return whole._replace(
             numbers=take(whole.numbers, settings.numeric),
             seconds=take(whole.seconds, settings.timestamps),

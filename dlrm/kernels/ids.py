@@ -250,6 +250,17 @@ def gather(source: np.ndarray, places: np.ndarray, out: np.ndarray) -> None:
 
 
 @_kernel
+def pad_left(items: np.ndarray, lengths: np.ndarray, width: int) -> np.ndarray:
+    """[lists, width]: the last items of lists that lie end to end, with -1 before them."""
+    out, end = np.full((len(lengths), width), -1, np.int32), 0
+    for row, length in enumerate(lengths):
+        end += length
+        for i in range(1, min(length, width) + 1):
+            out[row, uint64(width - i)] = items[uint64(end - i)]
+    return out
+
+
+@_kernel
 def gather_runs(source: np.ndarray, starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     """`lengths[i]` values from `source[starts[i]:]` for each run, end to end."""
     out, write = np.empty(lengths.sum(), source.dtype), 0

@@ -1,8 +1,11 @@
 """Scores several requests in one call of the model, each as `predict` would score it alone."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any
+
+import torch
 
 from dlrm.data import Scan
 from dlrm.data.encode.rows import Rows
@@ -24,16 +27,23 @@ def score_together(
     predictor: Predictor, queries: Sequence[Query], monitor: Monitor
 ) -> list[Answer | Exception]:
     encoding = _Encoding(predictor, queries, monitor)
-    logits = predictor.no_logits()
-    if blocks := encoding.blocks:
-        logits = predictor.score((Rows.joined(blocks) if blocks[1:] else blocks[0]).batch())
-        monitor.batch_rows.observe(len(logits))
+    scored = [predictor.score(rows.batch()) for rows in _batches(encoding.blocks)]
+    for each in scored:
+        monitor.batch_rows.observe(len(each))
+    logits = scored[0] if len(scored) == 1 else torch.cat([predictor.no_logits(), *scored])
     answers = dict[int, Answer | Exception](encoding.errors)
     outputs, start = predictor.outputs(logits), 0
     for place, size in encoding.sizes.items():
         answers[place] = {name: v[start : start + size].tolist() for name, v in outputs.items()}
         start += size
     return [answers[place] for place in range(len(queries))]
+
+
+def _batches(blocks: Sequence[Rows]) -> Iterator[Rows]:
+    """A history that candidates share is looked up once only if they are scored by themselves."""
+    for is_alone, run in itertools.groupby(blocks, lambda block: block.shares_a_sequence):
+        like = list(run)
+        yield from like if is_alone else [Rows.joined(like)]
 
 
 class _Encoding:

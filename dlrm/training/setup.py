@@ -13,6 +13,7 @@ from dlrm.checkpoint.snapshot import ALL_PARTS
 from dlrm.config import Config, load_config, refuse_unused_keys, resolve_defaults
 from dlrm.config.continuing import inherit
 from dlrm.data import RETRAINING_KEYS, Encoder, Store, is_current, is_store, prepare
+from dlrm.data.read.names import fold
 from dlrm.durable import discard, remove
 from dlrm.errors import DlrmError
 from dlrm.model import NetworkClass, check_network, resolve_precision, with_network
@@ -79,6 +80,10 @@ def _resolved(config: Config, store: Store) -> Config:
     """`config` with all that the data decided written into it."""
     encoder = store.encoder
     decided: dict[str, Any] = {f"data.{role}": names for role, names in encoder.roles().items()}
+    stated = {fold(name): name for name in config.data.overrides}
+    for name, sizes in encoder.settings.table_sizes().items():
+        column = stated.get(fold(name), name)
+        decided |= {f"data.overrides.{column}.{key}": size for key, size in sizes.items()}
     if config.training.init_from and encoder.history:
         decided |= {f"data.{key}": getattr(encoder.settings, key) for key in RETRAINING_KEYS}
     if not (store.valid or config.training.epochs or config.training.max_steps):

@@ -48,6 +48,7 @@ def train(
     numeric: Sequence[str] | None = None,
     lists: Sequence[str] | None = None,
     timestamps: Sequence[str] | None = None,
+    sequence: str | Sequence[str] | Mapping[str, str] | None = None,
     ignore: Sequence[str] | None = None,
     init_from: str | os.PathLike[str] | None = None,
     model: type | str | None = None,
@@ -81,6 +82,7 @@ def train(
         numeric=numeric,
         lists=lists,
         timestamps=timestamps,
+        sequence=sequence,
         ignore=ignore,
         init_from=init_from,
     )

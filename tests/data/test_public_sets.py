@@ -15,8 +15,8 @@ CONFIGS = Path(__file__).parents[2] / "configs"
 @pytest.mark.parametrize(
     ("config", "train", "test", "rows", "clicks", "roles"),
     [
-        ("adult.yaml", "adult/adult.data", "adult/adult.test", 16_281, 3846, [8, 6, 0, 0, 0]),
-        ("bank.yaml", "bank/bank-additional.csv", "bank", 4119, 451, [10, 9, 0, 0, 1]),
+        ("adult.yaml", "adult/adult.data", "adult/adult.test", 16_281, 3846, [8, 6, 0]),
+        ("bank.yaml", "bank/bank-additional.csv", "bank", 4119, 451, [10, 9, 1]),
     ],
 )
 def test_a_short_config_is_enough(shared, tmp_path, config, train, test, rows, clicks, roles):
@@ -24,7 +24,7 @@ def test_a_short_config_is_enough(shared, tmp_path, config, train, test, rows, c
     encoder = prepare(config, tmp_path / "store").encoder
     labels = [batch.labels for batch, _ in Scan(encoder, shared / "data" / test, labelled=True)]
     assert (sum(map(len, labels)), sum(map(sum, labels))) == (rows, clicks)
-    assert [len(names) for names in encoder.roles().values()] == roles
+    assert [len(encoder.roles()[role]) for role in ("categorical", "numeric", "ignore")] == roles
 
 
 def test_movielens_needs_only_its_label(shared, fit):
@@ -33,6 +33,7 @@ def test_movielens_needs_only_its_label(shared, fit):
         "numeric": ["year"],
         "lists": ["genres"],
         "timestamps": ["timestamp"],
+        "sequences": {},
         "ignore": [],
     }
 

@@ -133,6 +133,7 @@ def test_a_stated_role_changes_only_its_column(fit, write):
         "numeric": ["user_id", "price"],
         "lists": ["tags"],
         "timestamps": ["time"],
+        "sequences": {},
         "ignore": [],
     }
 

@@ -11,7 +11,7 @@ def test_every_format_holds_the_same_rows_and_needs_no_label(fit, tmp_path):
     assert len({generate(path, 300, seed=4) for path in paths}) == 1
     stores = [fit(path, label=None) for path in paths]
     assert len({store.fingerprint for store in stores}) == 1
-    assert [len(names) for names in stores[0].encoder.roles().values()] == [26, 13, 0, 0, 0]
+    assert [len(names) for names in stores[0].encoder.roles().values() if names] == [26, 13]
     assert stores[0].encoder.settings.numeric_transform == "criteo"
     unlabelled = tmp_path / "test.txt"
     unlabelled.write_text("".join(line[2:] for line in paths[1].read_text().splitlines(True)))

@@ -7,7 +7,7 @@ import hashlib
 import json
 import math
 import zlib
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
@@ -18,14 +18,21 @@ import pyarrow.parquet as pq
 from dlrm.config.data import ROLES, DataConfig
 from dlrm.data.encode.history import History, Sketch
 from dlrm.data.encode.numeric import Scale, Scales
-from dlrm.data.encode.parser import MENDED, SECONDS_A_DAY, Columns, Parser, single_tables
+from dlrm.data.encode.parser import (
+    MENDED,
+    SECONDS_A_DAY,
+    Columns,
+    Parser,
+    id_columns,
+    single_tables,
+)
 from dlrm.data.encode.rows import Rows, join_columns
 from dlrm.data.encode.statistics import PRIOR_ROWS, Counts, Group, Statistics
 from dlrm.data.encode.vocabulary import RESERVED_ROWS, IdTable, Vocabularies
 from dlrm.data.manifest import opening, read_manifest, signature, write_manifest
-from dlrm.data.read.names import brief
+from dlrm.data.read.names import brief, fold
 from dlrm.data.read.source import Source
-from dlrm.data.schema.infer import with_date_orders
+from dlrm.data.schema.infer import check_overrides, with_date_orders
 from dlrm.data.schema.times import ANY_UNIX_TIME, LEAST_UNIX_TIME
 from dlrm.errors import DlrmError
 from dlrm.notes import log
@@ -42,7 +49,7 @@ _CYCLES = {"hour": (3600, 24, 0), "weekday": (SECONDS_A_DAY, 7, 3)}
 class Encoder:
     """Dense values are the numeric columns, the timestamps, then the statistics. Tables are the
     categorical columns, timestamps' days, numeric buckets, timestamps' buckets, hours, weekdays,
-    then lists.
+    then lists. A sequence has no table of its own.
     """
 
     def __init__(
@@ -63,7 +70,10 @@ class Encoder:
         self._counted = Scales(scales[columns:])
         self._cycles = [kind for kind in _CYCLES if kind in settings.timestamp_tables]
         self._parser = Parser(settings, labelled=False)
-        self._singles = len(single_tables(settings))
+        self._singles, self.id_columns = len(single_tables(settings)), id_columns(settings)
+        self.sequences = [(n, of, settings.length_of(n)) for n, of in settings.sequences.items()]
+        """As `SequenceShape`s."""
+        self._list_tables = [*self.id_columns.values()][self._singles :]
         derived = [
             IdTable(f"{scale.name}:bucket", len(scale.edges or []) + 2, False)
             for scale in self._numbers.bucketed + self._times.bucketed
@@ -82,14 +92,26 @@ class Encoder:
 
     @functools.cached_property
     def shape(self) -> InputShape:
-        from dlrm.batch import InputShape, TableShape
+        from dlrm.batch import InputShape, SequenceShape, TableShape
 
-        tables = (TableShape(table.name, table.rows, table.ids_per_bag) for table in self.tables)
-        return InputShape(len(self.scales), tuple(tables))
+        tables = []
+        for name, rows, _, ids_per_bag in self.tables:
+            own = self.settings.own(name)
+            tables.append(TableShape(name, rows, ids_per_bag, own.dim, own.collisions or 0))
+        sequences = (SequenceShape(*sequence) for sequence in self.sequences)
+        return InputShape(len(self.scales), tuple(tables), tuple(sequences))
 
-    def roles(self) -> dict[str, list[str]]:
+    def sized_by(self, settings: DataConfig) -> Encoder:
+        """With the widths and collisions that `settings` state."""
+        spelling = {fold(name): name for name in self.settings.feature_columns()}
+        sizes = {spelling.get(fold(n), n): own for n, own in settings.table_sizes().items()}
+        check_overrides(sized := self.settings.with_overrides(sizes))
+        rest = self.scales, self.vocabularies, self.history, self.statistics, self.tasks
+        return Encoder(sized, *rest)
+
+    def roles(self) -> dict[str, Any]:
         """The columns under each role's key in `DataConfig`."""
-        return {role: list(getattr(self.settings, role)) for role in ROLES}
+        return self.settings.model_dump(include={*ROLES, "sequences"})
 
     def describe(self) -> str:
         rows = {table.name: f" ({table.rows:,} rows)" for table in self.vocabularies.tables}
@@ -97,6 +119,7 @@ class Encoder:
         numbers = [f"{task.name} ({task.kind})" for task in self.tasks if not task.is_binary]
         roles = {"label": self.settings.binary_labels, "regression": numbers, "weight": weight}
         roles |= self.roles()
+        roles["sequences"] = [f"{name} (the last {n} of {of})" for name, of, n in self.sequences]
         if self.statistics:
             roles["statistics"] = ["*".join(group) for group in self.statistics.groups]
         return "\n".join(
@@ -114,19 +137,20 @@ class Encoder:
         parsed = [parser.parse(make(), spelling) for make in source.blocks([*spelling.values()])]
         for note in (note for each in parsed for note in each.dropped.notes(MENDED)):
             log.warning("%s", note)
-        return Rows.joined([self.assemble(self.look_up(p.columns)) for p in parsed]).batch()
+        blocks = [self.assemble(self.look_up(each.columns), each.shared) for each in parsed]
+        return Rows.joined(blocks).batch()
 
     def look_up(self, columns: Columns) -> Columns:
         """With table rows in place of the ids' keys."""
-        lists = enumerate(columns.lists(), self._singles)
+        lists = zip(self._list_tables, columns.lists(), strict=True)
         items = [self.vocabularies.rows(keys[None], table)[0] for table, keys in lists]
         ids = self.vocabularies.rows(columns.ids)
         if self.statistics:
             columns = columns._replace(statistics=self.statistics.values(columns.ids))
         return columns._replace(ids=ids, items=np.concatenate([ids.ravel()[:0], *items]))
 
-    def assemble(self, columns: Columns) -> Rows:
-        """From columns whose ids are table rows."""
+    def assemble(self, columns: Columns, shared: Collection[str] = ()) -> Rows:
+        """From columns whose ids are table rows. `shared` is as in `Parsed`."""
         numbers, seconds = columns.numbers, columns.seconds
         dense, ids = [self._numbers.dense(numbers)], [columns.ids, self._numbers.buckets(numbers)]
         if len(seconds):
@@ -135,12 +159,23 @@ class Encoder:
             ids += [_cycle_rows(seconds, *_CYCLES[kind]) for kind in self._cycles]
         if self.statistics:
             dense.append(self._counted.dense(columns.statistics))
-        rows = join_columns(dense, ids, columns.lengths, columns.items)
+        lengths = columns.lengths[: len(self.settings.lists)]
+        rows = join_columns(dense, ids, lengths, columns.items[: lengths.sum()])
         labelled = columns.labels.shape[-1] == len(rows.dense)
         weighted = self.settings.weight and len(columns.weights) == len(rows.dense)
         return rows._replace(
             labels=np.ascontiguousarray(columns.labels.T) if labelled else None,
             weights=columns.weights if weighted else None,
+            sequences=self._padded(columns, shared) if self.sequences else (),
+        )
+
+    def _padded(self, columns: Columns, shared: Collection[str]) -> tuple[np.ndarray, ...]:
+        from dlrm.kernels.ids import pad_left
+
+        lists = [*zip(columns.lengths, columns.lists(), strict=True)][-len(self.sequences) :]
+        return tuple(
+            pad_left(items, lengths[:1] if name in shared else lengths, length)
+            for (name, _, length), (lengths, items) in zip(self.sequences, lists, strict=True)
         )
 
     def table_ids(self, table_name: str) -> pa.Table:
@@ -160,7 +195,7 @@ class Encoder:
         def layout(encoder: Encoder) -> list[Any]:
             sizes = [table.hashed and table.rows for table in encoder.vocabularies.tables]
             names = [table.name for table in encoder.tables]
-            return [encoder.scales, names, sizes, encoder._fitted_tasks()]
+            return [encoder.scales, names, sizes, encoder._fitted_tasks(), encoder.sequences]
 
         def keeps_rows(table: int) -> bool:
             old, new = (encoder.vocabularies.entries(table).keys for encoder in (base, self))
@@ -181,7 +216,7 @@ class Encoder:
     def digest(self) -> bytes:
         """Of what was fitted, and not of how the files were read."""
         facts = [self.scales, self.tables, self.settings.negative_rate, *self._fitted_tasks()]
-        fitted = json.dumps(facts).encode()
+        fitted = json.dumps(facts + self.sequences).encode()
         return hashlib.sha256(fitted + self.vocabularies.arrays["keys"].tobytes()).digest()
 
     def _fitted_tasks(self) -> Sequence[Task]:
@@ -254,9 +289,8 @@ class Encoder:
                 pq.write_table(self.table_ids(name), folder / file)
             table = {"name": name, "column": column, "reads": reads, "rows": rows}
             tables.append(table | {"hashed": hashed, "vocabulary": file})
-        marks = {
-            name: self.settings.for_column(name).list_separator for name in self.settings.lists
-        }
+        lists = self.settings.list_columns()
+        marks = {name: self.settings.for_column(name).list_separator for name in lists}
         content: dict[str, Any] = {
             "list_separator": self.settings.list_separator,
             "list_separators": marks,
@@ -266,6 +300,8 @@ class Encoder:
             "dense": [scale._asdict() for scale in self.scales],
             "tables": tables,
         }
+        if self.sequences:
+            content["sequences"] = [sequence._asdict() for sequence in self.shape.sequences]
         if self.statistics:
             pq.write_table(self.statistics.counts.to_table(), folder / "statistics.parquet")
             content["statistics"] = {

@@ -4,7 +4,7 @@ import functools
 import itertools
 import unicodedata
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -38,7 +38,7 @@ class Columns(NamedTuple):
     ids: np.ndarray
     """[categorical columns and then each timestamp's day, rows]."""
     lengths: np.ndarray
-    """int32 [list columns, rows]."""
+    """int32 [list columns and then sequences, rows]."""
     items: np.ndarray
     """The lists' ids, one column after another."""
     labels: np.ndarray
@@ -50,7 +50,7 @@ class Columns(NamedTuple):
     """float32 [values, rows], once the ids have been looked up."""
 
     def by_table(self) -> list[tuple[np.ndarray | None, np.ndarray]]:
-        """Each id table's bag lengths, where it has them, and its ids."""
+        """For each of `id_columns`, its bag lengths, where it has them, and its ids."""
         return [*((None, ids) for ids in self.ids), *zip(self.lengths, self.lists(), strict=True)]
 
     def lists(self) -> list[np.ndarray]:
@@ -103,6 +103,8 @@ class Parsed(NamedTuple):
     rows: np.ndarray
     """Which of the block's rows these are."""
     dropped: Dropped
+    shared: Collection[str]
+    """The sequences that were given once for all rows. Only the first row holds them."""
 
     def text_of(self, table: int) -> pa.Array:
         singles, rows = self.columns.ids.shape
@@ -129,6 +131,12 @@ def id_tables(settings: DataConfig) -> dict[str, str]:
     return single_tables(settings) | {name: name for name in settings.lists}
 
 
+def id_columns(settings: DataConfig) -> dict[str, int]:
+    """The `id_tables` and then the sequences, each with the number of the table that it reads."""
+    numbers = {name: n for n, name in enumerate(id_tables(settings))}
+    return numbers | {name: numbers[table] for name, table in settings.sequences.items()}
+
+
 class Parser:
     def __init__(self, settings: DataConfig, labelled: bool, with_users: bool = False) -> None:
         self.settings = settings
@@ -138,6 +146,7 @@ class Parser:
         named = [*self.labels, self.weight, *settings.feature_columns(), self.user]
         self.wanted = list(dict.fromkeys(filter(None, named)))
         self._own = {name: settings.for_column(name) for name in settings.feature_columns()}
+        self._as_ids = cells.as_hex if settings.hex_ids else cells.as_text
         self._negatives = {name: set[float]() for name in self.labels}
 
     def parse(
@@ -151,8 +160,10 @@ class Parser:
         if not len(block.places):  # There is no row to blame for a column's type.
             table = text_schema(table.column_names).empty_table()
         by_name = dict(zip(table.schema.names, table.columns, strict=True))
-        arrays = {name: cells.plain(by_name[spelling[name]]) for name in self.wanted}
         rows = np.arange(len(block.places))
+        sequences = () if self.labels else self.settings.sequences
+        shared = {n: own for n in sequences if (own := _lone(by_name[spelling[n]])) is not None}
+        arrays = {n: cells.plain(shared.get(n, by_name[spelling[n]])) for n in self.wanted}
         is_bad = np.zeros(len(rows), bool)
         if block.unreadable:
             is_bad[np.searchsorted(block.places, list(block.unreadable))] = True
@@ -164,7 +175,7 @@ class Parser:
             try:
                 columns, text = self._convert(arrays, len(rows), block.decimal)
                 dropped = Dropped(block.passed_over, int(is_bad.sum()), problem)
-                return Parsed(columns, text, rows, dropped)
+                return Parsed(columns, text, rows, dropped, shared.keys())
             except _BadColumnError as bad:
                 on_bad_column(bad.column)
                 array, first = arrays[bad.column], bad.mask.argmax()
@@ -218,13 +229,13 @@ class Parser:
         numbers = matrix(settings.numeric, joined(settings.numeric, as_numbers), np.float32)
         times = each(settings.timestamps, lambda n: functools.partial(as_seconds, settings=own[n]))
         seconds = matrix(settings.timestamps, times, np.float64)
-        as_ids = cells.as_hex if settings.hex_ids else cells.as_text
+        as_ids = self._as_ids
         singles = [_NO_TEXT, *joined(settings.categorical, lambda _: as_ids)]
         if "day" in settings.timestamp_tables and len(seconds):
             singles.append(_calendar_days(seconds.ravel()))
         names = list(single_tables(settings))
         keys, text = _blaming(names, _hash, pa.concat_arrays(singles))
-        bags = list(each(settings.lists, lambda name: functools.partial(self._bags, name)))
+        bags = list(each(settings.list_columns(), lambda n: functools.partial(self._bags, n)))
         lengths = np.array([bag[0] for bag in bags], np.int32).reshape(len(bags), rows)
         items = np.concatenate([keys[:0], *(bag[1] for bag in bags)])
         ids = keys.reshape(len(names), rows)
@@ -249,18 +260,32 @@ class Parser:
         """Each row's length, and the items' keys and text."""
         marks = self._own[name].list_separator, self.settings.list_separator
         lengths, items = cells.as_lists(column, *marks)
+        is_sequence = name in self.settings.sequences
 
         def count_by_row(mask: np.ndarray) -> np.ndarray:
             owners = np.searchsorted(np.cumsum(lengths), np.flatnonzero(mask), side="right")
             return np.bincount(owners, minlength=len(lengths)).astype(np.int32)
 
         try:
-            keys, text = _hash(cells.as_text(items))
+            keys, text = _hash((self._as_ids if is_sequence else cells.as_text)(items))
         except cells.BadCellsError as bad:
             raise cells.BadCellsError(count_by_row(bad.mask) > 0, bad.problem) from None
-        if (filled := keys != 0).all():
-            return lengths, keys, text
-        return lengths - count_by_row(~filled), keys[filled], text.filter(filled)
+        if not (filled := keys != 0).all():
+            lengths, keys, text = lengths - count_by_row(~filled), keys[filled], text.filter(filled)
+        most = self.settings.length_of(name) if is_sequence else len(keys)
+        if lengths.max(initial=0) > most:
+            latest = lengths.cumsum().repeat(lengths) - np.arange(len(keys)) <= most
+            return np.minimum(lengths, most), keys[latest], text.filter(latest)
+        return lengths, keys, text
+
+
+def _lone(column: pa.ChunkedArray) -> pa.Array | None:
+    """If a dictionary of one value fills the column: that value, and then nulls."""
+    if not pa.types.is_dictionary(column.type) or column.null_count or not len(column):
+        return None
+    if len(values := column.combine_chunks().dictionary) != 1:
+        return None
+    return pa.concat_arrays([values, pa.nulls(len(column) - 1, values.type)])
 
 
 def _blaming(names: Sequence[str], convert: Convert, joined: pa.Array) -> Any:

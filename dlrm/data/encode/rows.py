@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 if TYPE_CHECKING:
     from dlrm.batch import Batch
+
+_SEQUENCE = "sequence_"
 
 
 class Rows(NamedTuple):
@@ -24,28 +26,49 @@ class Rows(NamedTuple):
     weights: np.ndarray | None = None
     users: np.ndarray | None = None
     """int64 [rows], in validation rows where `data.user` is set: a hash of each row's user."""
+    sequences: tuple[np.ndarray, ...] = ()
+    """As in `Batch`. One that all rows share has one row, and only `take` cannot bear that."""
+
+    def arrays(self) -> dict[str, np.ndarray]:
+        """Those that are present, by name."""
+        named = self._asdict()
+        named |= {f"{_SEQUENCE}{n}": array for n, array in enumerate(named.pop("sequences"))}
+        return {name: array for name, array in named.items() if array is not None}
+
+    @classmethod
+    def of(cls, arrays: Mapping[str, np.ndarray]) -> Rows:
+        """The inverse of `arrays`."""
+        fields: dict[str, Any] = {n: a for n, a in arrays.items() if not n.startswith(_SEQUENCE)}
+        return cls(**fields, sequences=tuple(arrays[n] for n in arrays if n not in fields))
+
+    @property
+    def shares_a_sequence(self) -> bool:
+        return any(len(array) < len(self.dense) for array in self.sequences)
 
     @classmethod
     def joined(cls, blocks: Sequence[Rows]) -> Rows:
         if len(blocks) == 1:
             return blocks[0]
-        arrays: list[Any] = [
-            a[0] if a[0] is None else np.concatenate(a) for a in zip(*blocks, strict=True)
-        ]
-        rows = cls(*arrays)
+        each = [block._unshared().arrays() for block in blocks]
+        rows = cls.of({name: np.concatenate([own[name] for own in each]) for name in each[0]})
         return rows if rows.lengths is None else rows._replace(starts=_starts(rows.lengths))
+
+    def _unshared(self) -> Rows:
+        whole = (np.broadcast_to(a, (len(self.dense), a.shape[1])) for a in self.sequences)
+        return self._replace(sequences=tuple(whole)) if self.sequences else self
 
     def take(self, rows: np.ndarray) -> Rows:
         """A copy of the given rows."""
-        dense, lengths, *others = (
+        dense, lengths, labels, weights, users = (
             array if array is None else array.take(rows, axis=0)
             for array in (self.dense, self.lengths, self.labels, self.weights, self.users)
         )
         assert dense is not None
+        rest = labels, weights, users, tuple(array.take(rows, axis=0) for array in self.sequences)
         if lengths is None or self.starts is None:
-            return Rows(dense, self.ids.take(rows, axis=0), None, None, *others)
+            return Rows(dense, self.ids.take(rows, axis=0), None, None, *rest)
         ids = gather_runs(self.ids, self.starts[rows], sizes := lengths.sum(axis=1))
-        return Rows(dense, ids, lengths, sizes.cumsum() - sizes, *others)
+        return Rows(dense, ids, lengths, sizes.cumsum() - sizes, *rest)
 
     def batch(self, start: int = 0, stop: int | None = None) -> Batch:
         """A view of consecutive rows."""
@@ -61,7 +84,13 @@ class Rows(NamedTuple):
             ids = self.ids[self.starts[span][:1].sum() :][: offsets[-1]]
         labels, weights = (a if a is None else a[span] for a in (self.labels, self.weights))
         optional = (a if a is None else torch.from_numpy(a) for a in (offsets, labels, weights))
-        return Batch(torch.from_numpy(self.dense[span]), torch.from_numpy(ids), *optional)
+        sequences = (a[span] if len(a) == len(self.dense) else a for a in self.sequences)
+        return Batch(
+            torch.from_numpy(self.dense[span]),
+            torch.from_numpy(ids),
+            *optional,
+            sequences=tuple(map(torch.from_numpy, sequences)),
+        )
 
 
 def join_columns(

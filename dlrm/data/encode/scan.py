@@ -97,7 +97,7 @@ class Scan:
         # Threads would cost a small request more than they save.
         mapping = map_ahead if len(first) > 1 else map
         self._dropped = Dropped()
-        self._counts = np.zeros((2, len(self.encoder.vocabularies.tables)), np.int64)
+        self._counts = np.zeros((2, len(self.encoder.id_columns)), np.int64)
         for block, lost, ids in mapping(self._encode, itertools.chain(first, blocks)):
             self._dropped.add(lost)
             self._counts += ids
@@ -119,7 +119,7 @@ class Scan:
         self.notes = dropped.notes(fate) + absent + self._unknown_notes()
 
     def _encode(self, make: Callable[[], Block]) -> tuple[EncodedBlock, Dropped, np.ndarray]:
-        """The block, what it lost, and by table how many ids were present and unknown."""
+        """The block, what it lost, and by id column how many ids were present and unknown."""
         block = make()
         parsed = self._parser.parse(block, self._spelling)
         columns = self.encoder.look_up(parsed.columns)
@@ -128,12 +128,12 @@ class Scan:
         present, unknown = counts
         if self.source.is_delimited and self._parser.settings.decimal is None:
             self._refuse_thousands_points(block, columns.numbers)
-        for table in np.flatnonzero((2 * unknown > present) & (unknown >= _TELLING_IDS)):
-            self._refuse_respelled_ids(int(table), parsed)
+        for column in np.flatnonzero((2 * unknown > present) & (unknown >= _TELLING_IDS)):
+            self._refuse_respelled_ids(int(column), parsed)
         cells_kept = {name: self._keep(block, own) for name, own in self._kept.items()}
         kept = pa.table(cells_kept) if cells_kept else _NOTHING_KEPT
         kept = kept.take(parsed.rows) if len(kept) > len(parsed.rows) else kept
-        encoded = EncodedBlock(parsed.columns, self.encoder.assemble(columns), kept)
+        encoded = EncodedBlock(parsed.columns, self.encoder.assemble(columns, parsed.shared), kept)
         return encoded, parsed.dropped, counts
 
     def _keep(self, block: Block, name: str) -> pa.Array:
@@ -154,23 +154,23 @@ class Scan:
                     value = pointed[0].as_py()
                     raise DlrmError(thousands_problem(self.source.name, scale.name, value))
 
-    def _refuse_respelled_ids(self, table: int, parsed: Parsed) -> None:
-        if table not in self._spelled_alike:
+    def _refuse_respelled_ids(self, column: int, parsed: Parsed) -> None:
+        if column not in self._spelled_alike:
+            name, table = [*self.encoder.id_columns.items()][column]
             known = set(self.encoder.vocabularies.entries(table).text[:5000].to_pylist())
-            words = set(parsed.text_of(table)[:500].to_pylist()) - known
-            if advice := respelling(words, known, table >= len(parsed.columns.ids)):
-                name = self.encoder.vocabularies.tables[table].name
+            words = set(parsed.text_of(column)[:500].to_pylist()) - known
+            if advice := respelling(words, known, column >= len(parsed.columns.ids)):
                 raise DlrmError(f"{self.source.name}, column {name!r}: {advice}")
-            self._spelled_alike.add(table)
+            self._spelled_alike.add(column)
 
     def _by_column(self, present: list[int], unknown: list[int]) -> dict[str, IdCount]:
-        columns = {*self.encoder.settings.categorical, *self.encoder.settings.lists}
+        encoder = self.encoder
+        columns = {*encoder.settings.categorical, *encoder.settings.list_columns()}
+        counts = zip(encoder.id_columns.items(), unknown, present, strict=True)
         return {
-            table.name: IdCount(part, whole)
-            for table, part, whole in zip(
-                self.encoder.vocabularies.tables, unknown, present, strict=True
-            )
-            if table.name in columns and not table.hashed
+            name: IdCount(part, whole)
+            for (name, table), part, whole in counts
+            if name in columns and not encoder.vocabularies.tables[table].hashed
         }
 
     def _unknown_notes(self) -> list[str]:

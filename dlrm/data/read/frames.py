@@ -93,7 +93,8 @@ def _is_spelled_as_by_arrow(value: object) -> bool:
 
 
 def _from_columns(columns: Mapping[Any, Any], settings: DataConfig) -> pa.Table:
-    lists = {fold(name) for name in settings.lists}
+    lists = {fold(name) for name in settings.list_columns()}
+    sequences = {fold(name) for name in settings.sequences}
     varying = {name: values for name, values in columns.items() if not _is_scalar(values)}
     if all(fold(str(n)) in lists and _is_bag(str(n), v, settings) for n, v in varying.items()):
         return _from_rows([columns], settings)
@@ -106,8 +107,13 @@ def _from_columns(columns: Mapping[Any, Any], settings: DataConfig) -> pa.Table:
     for name, values in columns.items():
         if isinstance(values, Mapping):
             values = [values.get(key) for key in index]
-        elif isinstance(values, Set) and fold(str(name)) not in lists:
+        elif isinstance(values, Set) and fold(str(name)) not in lists - sequences:
             raise DlrmError(f"{name!r} is a set, which has no order to give scores in: use a list")
+        elif fold(str(name)) in sequences and _is_one_sequence(str(name), values, settings):
+            raise DlrmError(
+                f"{name!r} is a flat list of ids. One history for every row is written "
+                "[[1, 2, 3]], and a history for each row [[1], [2], [3]]"
+            )
         is_lone = name not in varying or isinstance(values, Set)
         array = arrays[str(name)] = _column(str(name), [values] if is_lone else values, settings)
         if not is_lone and not (len(array) == 1 and pa.types.is_nested(array.type)):
@@ -120,7 +126,21 @@ def _from_columns(columns: Mapping[Any, Any], settings: DataConfig) -> pa.Table:
         )
     rows = next(iter(lengths), 1)
     first = pa.array(np.zeros(rows, np.int32))
-    return pa.table({n: a if len(a) == rows else a.take(first) for n, a in arrays.items()})
+    for name in [name for name, array in arrays.items() if len(array) != rows]:
+        if fold(name) in sequences:  # So that it is parsed once.
+            arrays[name] = pa.DictionaryArray.from_arrays(first, _one_array(arrays[name]))
+        else:
+            arrays[name] = arrays[name].take(first)
+    return pa.table(arrays)
+
+
+def _one_array(column: pa.Array | pa.ChunkedArray) -> pa.Array:
+    return column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column
+
+
+def _is_one_sequence(name: str, values: Any, settings: DataConfig) -> bool:
+    """Such a list would pass for a column whenever it is as long as the others."""
+    return _is_bag(name, values, settings) and len(values) > 1 and all(map(spell, values))
 
 
 def _is_scalar(value: Any) -> bool:
@@ -135,13 +155,15 @@ def _is_bag(name: str, values: Any, settings: DataConfig) -> bool:
     """Whether these are one row's ids, and not several rows' lists."""
     marks = _separators(name, settings)
     return isinstance(values, _BAGS) and all(
-        not any(mark in item for mark in marks) if isinstance(item, str) else _is_scalar(item)
+        not any(mark in item for mark in marks) and not item.startswith("[")
+        if isinstance(item, str)
+        else _is_scalar(item)
         for item in values
     )
 
 
 def _separators(name: str, settings: DataConfig) -> set[str]:
-    own = (column for column in settings.lists if fold(column) == fold(name))
+    own = (column for column in settings.list_columns() if fold(column) == fold(name))
     return {settings.list_separator, settings.for_column(next(own, name)).list_separator}
 
 

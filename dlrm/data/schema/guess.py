@@ -98,10 +98,13 @@ class Sample:
         is_numeric = many >= max(20, len(self.distinct) / 2) and not _ID_NAME.fullmatch(self.name)
         return Guess("numeric" if is_numeric else "categorical")
 
+    def is_whole(self) -> bool:
+        return self._nearly_all(_WHOLE)
+
     def how_to_read(self, role: str) -> dict[str, Any]:
         """The column's overrides that these values call for."""
         found: dict[str, Any] = {}
-        if role == "lists":
+        if role in ("lists", "sequences"):
             found["list_separator"] = self.list_mark()
         if role in ("numeric", "timestamps") and self.placeholders:
             found["missing"] = self.settings.missing + self.placeholders
@@ -193,7 +196,7 @@ class Sample:
         return True
 
     def _role_of_numbers(self) -> Guess:
-        numbers, is_whole = self._numbers(), self._nearly_all(_WHOLE)
+        numbers, is_whole = self._numbers(), self.is_whole()
         named_as_id = _ID_NAME.fullmatch(self.name) and not self._several(_FRACTION)
         if named_as_id or self.name.rpartition(" ")[2] == "id":
             return Guess("categorical")

@@ -9,7 +9,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from dlrm.config.data import FEATURE_ROLES, ROLES, DataConfig
+from dlrm.config.data import ROLES, DataConfig
 from dlrm.data.read.block import Block
 from dlrm.data.read.csv_dialect import CRITEO_CATEGORICAL, CRITEO_COLUMNS, CRITEO_NUMERIC
 from dlrm.data.read.names import brief, fold
@@ -30,9 +30,13 @@ _ROLES_OF_KEYS = {
     "missing": ("numeric", "timestamps"),
     "duration_unit": ("numeric",),
     "time_format": ("timestamps",),
-    "list_separator": ("lists",),
+    "list_separator": ("lists", "sequences"),
+    "max_length": ("sequences",),
+    "leak_check": ("sequences",),
+    "dim": ("categorical", "lists"),
+    "collisions": ("categorical", "lists"),
 }
-_ID_ROLES = ("categorical", "lists", "timestamps")
+_ID_ROLES, _ALL_ROLES = ("categorical", "lists", "timestamps"), (*ROLES, "sequences")
 
 
 @dataclass(frozen=True)
@@ -43,6 +47,12 @@ class Schema:
     notes: Sequence[str] = ()
     unhashed: Sequence[str] = ()
     """The columns that cannot tell a row: in the sample, one value fills them, or no id recurs."""
+
+    def suspects(self) -> list[str]:
+        """The columns that may give the label away unnoticed."""
+        settings = self.settings
+        sequences = {n for n in settings.sequences if settings.own(n).leak_check is not False}
+        return [name for name in settings.feature_columns() if name in self.guessed | sequences]
 
 
 class SchemaMismatch(Exception):
@@ -58,10 +68,10 @@ class Inference:
     def __init__(self, settings: DataConfig, source: Source, all_hashed: bool) -> None:
         self._source, self._all_hashed = source, all_hashed
         self._settings = settings = _with_stated_roles(settings, source)
-        self._roles = {name: role for role in ROLES for name in getattr(settings, role)}
+        self._roles = {name: role for role in _ALL_ROLES for name in getattr(settings, role)}
         stated = set(stated_columns(settings))
         self._guessed = frozenset(source.columns) - stated
-        examined = {*self._guessed, *settings.numeric, *settings.lists, *settings.timestamps}
+        examined = {*self._guessed, *settings.feature_columns()} - {*settings.categorical}
         sampled = [name for name in source.columns if name in examined]
         self._samples, self._sampled_rows = _sample(source, sampled)
         self._found = {name: self._examine(name, self._samples[name]) for name in sampled}
@@ -73,7 +83,8 @@ class Inference:
                 role: [n for n in self._source.columns if roles.get(n) == role] for role in ROLES
             }
         )
-        _check_overrides(settings)
+        _check_sequences(settings)
+        check_overrides(settings)
         settings = settings.with_overrides({n: found.reading for n, found in self._found.items()})
         notes = [f"{n} {found.guess.note}" for n, found in self._found.items() if found.guess.note]
         notes += self._source.notes(settings.feature_columns())
@@ -109,10 +120,12 @@ class Inference:
         ):
             raise DlrmError(thousands_problem(self._source.name, name, value))
         guess = stated or self._unless_no_feature(name, sample.role(), values)
+        if is_wanted := name in wanted_ids(self._settings):
+            guess = Guess("categorical") if not stated and _may_be_ids(guess, sample) else guess
         differ = (
             guess.role == "categorical" and len(pc.unique(values)) == len(values) >= FEWEST_DISTINCT
         )
-        if differ:
+        if differ and not is_wanted:
             is_hashed = self._all_hashed or settings.hash_rows
             guess = Guess("ignore", ALL_DIFFERENT) if is_hashed else guess
         return _Found(guess, sample.how_to_read(guess.role), differ)
@@ -131,6 +144,15 @@ class Inference:
         counts_rows = any(first == [str(s + n) for n in range(FEWEST_DISTINCT)] for s in (0, 1))
         # As ids, row numbers are left out later, unless they come round again.
         return Guess("categorical") if counts_rows and name == self._source.columns[0] else guess
+
+
+def wanted_ids(settings: DataConfig) -> set[str]:
+    """The columns that a setting takes for ids, even if these look like numbers or never recur."""
+    return {*settings.sequences.values()}
+
+
+def _may_be_ids(guess: Guess, sample: Sample) -> bool:
+    return guess.role == "categorical" or (guess.role == "numeric" and sample.is_whole())
 
 
 @dataclass
@@ -169,7 +191,7 @@ def _with_stated_roles(settings: DataConfig, source: Source) -> DataConfig:
         )
     if not settings.labels:
         settings = settings.model_copy(update={"label": "label"})
-    wanted = [*stated_columns(settings), *settings.overrides]
+    wanted = [*stated_columns(settings), *settings.overrides, *settings.sequences.values()]
     spelling = source.match(settings.features) | source.match(wanted, in_each_file=settings.labels)
     stated = Counter(spelling[name] for name in stated_columns(settings))
     if twice := [name for name, count in stated.items() if count > 1]:
@@ -177,8 +199,9 @@ def _with_stated_roles(settings: DataConfig, source: Source) -> DataConfig:
     used = settings.features or [name for name in source.columns if name not in stated]
     source.refuse_renamed([*used, *settings.feature_columns()], [*stated, *settings.features])
     keys = {key: [spelling[n] for n in getattr(settings, key)] for key in (*ROLES, "features")}
+    pairs = {spelling[name]: spelling[table] for name, table in settings.sequences.items()}
     if features := set(keys["features"]):
-        given = {name for role in FEATURE_ROLES for name in keys[role]}
+        given = {spelling[name] for name in settings.feature_columns()}
         if odd := sorted(
             (given - features) | (features & stated.keys() - given - {*keys["ignore"]})
         ):
@@ -193,15 +216,32 @@ def _with_stated_roles(settings: DataConfig, source: Source) -> DataConfig:
         update=keys
         | {"label": binary if len(binary) > 1 else next(iter(binary), None)}
         | {"regression": [spelling[name] for name in settings.regression]}
+        | {"sequences": {name: pairs[name] for name in source.columns if name in pairs}}
         | {"weight": settings.weight and spelling[settings.weight]}
         | {"overrides": {spelling[name]: own for name, own in settings.overrides.items()}}
         | {"numeric_transform": transform}
     )
 
 
-def _check_overrides(settings: DataConfig) -> None:
+def _role_of(name: str, settings: DataConfig) -> str:
+    return next((role for role in _ALL_ROLES if name in getattr(settings, role)), "ignore")
+
+
+def _check_sequences(settings: DataConfig) -> None:
+    if settings.max_length and not settings.sequences:
+        raise DlrmError("data.max_length has no effect without --sequence")
+    for name, table in settings.sequences.items():
+        if table not in settings.categorical:
+            role = "label" if table in settings.labels else _role_of(table, settings)
+            raise DlrmError(
+                f"the sequence {name!r} shares the table of {table!r}, which must hold one id a "
+                f"row, but is in data.{role}. If it does hold ids, name it in --categorical"
+            )
+
+
+def check_overrides(settings: DataConfig) -> None:
     for name, own in settings.overrides.items():
-        role = next((role for role in FEATURE_ROLES if name in getattr(settings, role)), "ignore")
+        role = _role_of(name, settings)
         for key in own.model_dump(exclude_none=True):
             if role not in _ROLES_OF_KEYS.get(key, _ID_ROLES):
                 raise DlrmError(

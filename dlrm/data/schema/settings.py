@@ -1,8 +1,9 @@
 """Reconciles a job's data settings with those that an encoder was fitted under."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
-from dlrm.config.data import ROLES, DataConfig
+from dlrm.config.data import ROLES, SIZE_KEYS, DataConfig
 from dlrm.data.read.names import fold
 from dlrm.errors import DlrmError
 
@@ -21,6 +22,7 @@ READING_KEYS = (
 )
 _SPLITTING = ("train", "valid", "holdout", "valid_fraction")
 RETRAINING_KEYS = (*READING_KEYS, "weight", "user", "negative_rate", "min_count", "max_ids")
+_LATER_KEYS = {"sequences", "max_length", "leak_check", *SIZE_KEYS}
 
 
 def for_scanning(fitted: DataConfig, given: DataConfig | None) -> DataConfig:
@@ -54,6 +56,20 @@ def _updated(fitted: DataConfig, given: DataConfig, keys: Sequence[str]) -> Data
     )
 
 
+def signed_keys(settings: DataConfig) -> dict[str, Any]:
+    """What a store is known by. Keys that early stores lacked count only where they are set."""
+
+    def without_unset(keys: dict[str, Any]) -> dict[str, Any]:
+        return {k: v for k, v in keys.items() if k not in _LATER_KEYS or v not in (None, [], {})}
+
+    keys = without_unset(settings.model_dump(mode="json", exclude={"train", "valid"}))
+    return keys | {"overrides": {n: without_unset(own) for n, own in keys["overrides"].items()}}
+
+
+def _folded(pairs: Mapping[str, str]) -> dict[str, str]:
+    return {fold(name): fold(other) for name, other in pairs.items()}
+
+
 def refuse_contradictions(
     fitted: DataConfig, given: DataConfig, free: Sequence[str], owner: str
 ) -> None:
@@ -61,6 +77,8 @@ def refuse_contradictions(
         ours, theirs = getattr(given, key), getattr(fitted, key)
         if key in ROLES:
             agree = set(map(fold, ours)) <= set(map(fold, theirs))
+        elif key == "sequences":
+            agree = _folded(ours).items() <= _folded(theirs).items()
         elif key == "features":
             agree = set(map(fold, fitted.feature_columns())) <= set(map(fold, ours))
         elif key == "overrides":

@@ -11,11 +11,11 @@ from dlrm.config import DataConfig
 from dlrm.data.encode.encoder import Encoder
 from dlrm.data.encode.history import History
 from dlrm.data.encode.numeric import Scale, fit_scale
-from dlrm.data.encode.parser import Columns, id_tables
+from dlrm.data.encode.parser import Columns, id_columns, id_tables
 from dlrm.data.encode.vocabulary import Entries, IdTable, Vocabularies
 from dlrm.data.rng import draw
 from dlrm.data.schema.guess import respelling
-from dlrm.data.schema.infer import ALL_DIFFERENT, FEWEST_DISTINCT, Schema
+from dlrm.data.schema.infer import ALL_DIFFERENT, FEWEST_DISTINCT, Schema, wanted_ids
 from dlrm.data.store.counting import Counted, count_groups
 from dlrm.data.store.labels import LabelSummary
 from dlrm.data.store.search import choose_groups
@@ -60,22 +60,23 @@ def fit_encoders(
             name in spill.hashed,
             round(census.ids[n] / census.rows, 3),
         )
-        counts, held_out = (census.counts[n] * (seen.keys != 0)[:, None]).T
+        counts, with_held_out = census.sightings(n) * (seen.keys != 0)
         different = (
             counts.sum() == np.count_nonzero(counts) >= max(FEWEST_DISTINCT * 0.9, census.rows / 2)
         )
-        if different and name in schema.guessed and name in settings.categorical:
+        if different and name in may_go:
             return _Table(None, [], [f"{name} {ALL_DIFFERENT}"])
         last_seen = base.vocabularies.ages(n) + 1 if base else np.empty(0, np.int32)
         rows, ages = np.arange(len(last_seen)), np.pad(last_seen, (0, len(counts) - len(last_seen)))
         stages = []
-        for seen_now in [counts, counts + held_out] * (not table.hashed):
+        for seen_now in [counts, with_held_out] * (not table.hashed):
             ages[seen_now > 0] = 0
             rows = _choose(seen.keys, seen_now, ages, rows, settings.for_column(columns[name]))
             stages.append((seen.take(rows), ages[rows]))
         return _Table(table, stages, _compare_spellings(name, seen, name in settings.lists))
 
     columns = id_tables(settings)
+    may_go = schema.guessed.intersection(settings.categorical) - wanted_ids(settings)
     fitted = list(map_ahead(fit_table, range(len(columns))))
     tables = [each.table for each in fitted if each.table]
     row_ids = [name for name, each in zip(columns, fitted, strict=True) if not each.table]
@@ -83,6 +84,8 @@ def fit_encoders(
     settings = settings.model_copy(
         update={"train": [], "valid": [], "categorical": kept, "ignore": settings.ignore + row_ids}
     )
+    unset = (name for name in settings.sequences if not settings.for_column(name).max_length)
+    settings = settings.with_overrides({n: {"max_length": census.longest[n]} for n in unset})
     notes = [note for each in fitted for note in each.notes]
     if not settings.feature_columns():
         reasons = "".join(f"; {note}" for note in [*schema.notes, *notes])
@@ -168,6 +171,8 @@ class _Census:
         self.ids = [0] * len(spill.tables)
         self.counts = [np.zeros((len(each), 2), np.int64) for each in spill.dictionaries]
         """For each table, its ids' counts in the training rows and in the held-out rows."""
+        self._tables = np.array([*id_columns(settings).values()])
+        self.longest = dict.fromkeys(settings.sequences, 1)
         locks = [threading.Lock() for _ in spill.tables]
         width = max(len(settings.numeric) + len(settings.timestamps), 1)
         rate = min(_SAMPLE_ROWS, _SAMPLE_CELLS // width) / split.log.rows
@@ -186,10 +191,27 @@ class _Census:
         for columns, (numbers, train, held_out, *_) in map_ahead(count, split.blocks()):
             self.rows += int(train.sum())
             self.held_out += int(held_out.sum())
+            sequences = columns.lengths[len(settings.lists) :]
+            for name, lengths in zip(settings.sequences, sequences, strict=True):
+                self.longest[name] = int(lengths.max(initial=self.longest[name]))
             for summary, labels in zip(self.labels, np.atleast_2d(columns.labels), strict=True):
                 summary.add(labels[train], labels[held_out])
             some = np.flatnonzero(train & (draw(numbers, "statistics") < rate))
             self._sample.append(np.vstack([columns.numbers[:, some], columns.seconds[:, some]]))
+
+    def sightings(self, table: int) -> np.ndarray:
+        """[2, ids]: how often each was seen in training rows, and with the held-out rows too.
+
+        One event recurs in as many later histories as they are long, so there it counts that much
+        less. It may also have had a row of its own, so the larger of the two counts is taken.
+        """
+        own, *sequences = np.flatnonzero(self._tables == table)
+        counts = self.counts[own].T.copy()
+        counts[1] += counts[0]
+        for n in sequences:
+            events = self.counts[n].cumsum(axis=1).T / max(self.ids[n] / self.rows, 1)
+            counts = np.maximum(counts, np.ceil(events).astype(np.int64))
+        return counts
 
     def scales(self) -> list[Scale]:
         scales, settings = [], self.settings

@@ -36,10 +36,18 @@ class _Trial(NamedTuple):
 
 def refuse_leaks(schema: Schema, spill: Spill, split: Split) -> None:
     settings = schema.settings
-    suspects = [name for name in settings.feature_columns() if name in schema.guessed]
+    suspects = schema.suspects()
     for line, label in enumerate(settings.labels if suspects else []):
         find = _deciding_columns if label in settings.binary_labels else _copies
         if leaks := find(schema, spill, split, line, suspects):
+            for name in leaks:
+                if table := settings.sequences.get(name):
+                    raise DlrmError(
+                        f"the label {label!r} is given away by {name}: whether it holds the row's "
+                        f"own {table} all but decides it, as happens with a history that was built "
+                        "after the event. Build it from earlier events only. If it was, set "
+                        f"data.overrides.{name}.leak_check=false"
+                    )
             roles = defaultdict(list)
             for name in leaks:
                 flags = (flag for role, flag in _FLAGS.items() if name in getattr(settings, role))
@@ -138,6 +146,12 @@ def _sample(
         if name in settings.lists:
             lengths = np.concatenate([lengths for lengths, _ in parts])
             views[name] = [(rows.repeat(lengths), ids), (rows, lengths.astype(float))]
+        elif name in settings.sequences:
+            lengths = np.concatenate([lengths for lengths, _ in parts])
+            ((_, own), _), owners = views[settings.sequences[name]], rows.repeat(lengths)
+            is_own = ids == own[owners]
+            is_last = np.diff(owners, append=-1) != 0
+            views[name] = [(rows, np.isin(rows, owners[at])) for at in (is_own, is_own & is_last)]
         elif name in settings.categorical:
             is_present = (ids if name in spill.hashed else spill.keys(table, ids)) != 0
             views[name] = [(rows, ids), (rows, is_present)]

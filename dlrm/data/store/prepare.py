@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from dlrm.config import Config, DataConfig, InputsConfig
+from dlrm.config.data import SIZE_KEYS
 from dlrm.data.encode.encoder import Encoder
 from dlrm.data.encode.history import History, Overlap, Sketch
 from dlrm.data.encode.parser import id_tables
@@ -22,7 +23,12 @@ from dlrm.data.schema.infer import (
     stated_columns,
     with_date_orders,
 )
-from dlrm.data.schema.settings import for_resuming, for_retraining, refuse_contradictions
+from dlrm.data.schema.settings import (
+    for_resuming,
+    for_retraining,
+    refuse_contradictions,
+    signed_keys,
+)
 from dlrm.data.store.fit import Fitted, fit_encoders
 from dlrm.data.store.format_1 import rows_learned
 from dlrm.data.store.leaks import refuse_leaks
@@ -36,6 +42,8 @@ from dlrm.errors import DlrmError
 from dlrm.notes import log
 
 _MOST_NOTES = 20
+_BESIDE_TABLE_ROWS = (*SIZE_KEYS, "max_length", "leak_check")
+"""The overrides that still act where `inputs.table_rows` lays the tables out."""
 
 
 def prepare(
@@ -83,7 +91,8 @@ def _open_given(config: Config, base: Encoder | None) -> Store:
             "give it alone as --train, or prepare all the files together"
         )
     store = Store.open(data.train[0])
-    refuse_contradictions(store.encoder.settings, data, ["train"], f"the store {store.path}")
+    unsized = data.with_overrides(dict.fromkeys(data.overrides, dict.fromkeys(SIZE_KEYS)))
+    refuse_contradictions(store.encoder.settings, unsized, ["train"], f"the store {store.path}")
     tables, rows = store.encoder.tables, config.inputs.table_rows
     if rows is not None and rows != [table.rows for table in tables]:
         raise DlrmError(f"{store.path} was not prepared with these inputs.table_rows")
@@ -94,6 +103,9 @@ def _open_given(config: Config, base: Encoder | None) -> Store:
             "ids or has learned its validation rows: train on the raw files, or prepare them "
             "with that setting"
         )
+    store = (store.sized_by(base.settings) if base else store).sized_by(data)
+    if base and (sizes := base.settings.table_sizes()) != store.encoder.settings.table_sizes():
+        raise DlrmError(f"--init-from keeps each table's dim and collisions, which are {sizes}")
     return store
 
 
@@ -157,8 +169,9 @@ class _Preparation:
         if config.inputs.table_rows is not None and not self.base:
             keys = ["hash_rows", "overrides", "timestamp_tables", "numeric_buckets"]
             keys += ["max_ids", "min_count"] if self.settings.cuts_vocabularies() else []
-            stated = self.settings.changed(*keys)
-            if idle := [key for key in stated if getattr(self.settings, key)]:
+            acting = dict.fromkeys(self.settings.overrides, dict.fromkeys(_BESIDE_TABLE_ROWS))
+            rest = self.settings.with_overrides(acting)
+            if idle := [key for key in rest.changed(*keys) if getattr(rest, key)]:
                 raise DlrmError(f"data.{idle[0]} has no effect beside inputs.table_rows")
             plain = {"numeric_buckets": 0, "timestamp_tables": []}
             self.settings = self.settings.model_copy(update=plain)
@@ -185,7 +198,8 @@ class _Preparation:
         if self.base and not self.base.history and not self.format_1:
             history = history._replace(latest=self._learned_in_format_1(spill, train))
         split = Split(settings, self.config.seed, train, valid, None if self.format_1 else history)
-        refuse_leaks(schema, spill, split)
+        if not self.base:
+            refuse_leaks(schema, spill, split)
         encoder, final_encoder, notes, _ = fitted = (
             Fitted(self.format_1, None, [])
             if self.format_1
@@ -221,8 +235,7 @@ class _Preparation:
         files = [list(map(version, each)) for each in (self.train, self.valid)]
         inputs, base = self.config.inputs, self.base and self.base.lineage()
         seed = (not settings.valid or settings.negative_rate < 1) and self.config.seed
-        keys = settings.model_dump(mode="json", exclude={"train", "valid"})
-        return signature(files, inputs.table_rows, inputs.dense, base, keys, seed)
+        return signature(files, inputs.table_rows, inputs.dense, base, signed_keys(settings), seed)
 
     def _read_each_file_once(self) -> None:
         """However many patterns and links lead to it. One that validates does not also train."""

@@ -27,7 +27,7 @@ _LARGE_BYTES = 1 << 30
 class Samples:
     def __init__(self, rows: Rows, clicks: int) -> None:
         self._rows = rows
-        self._bytes = sum(array.nbytes for array in rows if array is not None)
+        self._bytes = sum(array.nbytes for array in rows.arrays().values())
         self.users = rows.users
         self.click_rate = clicks / max(len(self), 1)
         """Of a lone binary label."""
@@ -88,8 +88,9 @@ class Samples:
         if self._bytes < _LARGE_BYTES:
             return
         starts = self._rows.starts
-        for array in self._rows[::-1]:  # The ids come after the `starts` that locate them.
-            if array is None or not isinstance(array.base, mmap.mmap):
+        # The ids come after the `starts` that locate them.
+        for array in reversed(self._rows.arrays().values()):
+            if not isinstance(array.base, mmap.mmap):
                 continue
             bounds = np.stack([chunks, chunks + CHUNK_ROWS], axis=1)
             if array is self._rows.ids and starts is not None:

@@ -14,7 +14,7 @@ from tqdm import tqdm
 from dlrm.config import DataConfig
 from dlrm.data.encode.encoder import Encoder
 from dlrm.data.encode.history import row_hashes
-from dlrm.data.encode.parser import Columns, Dropped, Parsed, Parser, id_tables
+from dlrm.data.encode.parser import Columns, Dropped, Parsed, Parser, id_columns, id_tables
 from dlrm.data.encode.vocabulary import Dictionary
 from dlrm.data.manifest import read_manifest, signature, write_manifest
 from dlrm.data.read.block import Block
@@ -82,14 +82,19 @@ class Spill:
         unhashed: Sequence[str],
         base: Encoder | None,
     ) -> None:
-        self.folder, self.settings, self.hashed, self.unhashed = folder, settings, hashed, unhashed
-        self.tables = list(id_tables(settings))
-        self.dictionaries = [Dictionary() for _ in self.tables]
-        for table, dictionary in enumerate(self.dictionaries if base else []):
+        self.folder, self.settings, self.unhashed = folder, settings, unhashed
+        sequences = settings.sequences.items()
+        self.hashed = {**hashed, **{name: hashed[of] for name, of in sequences if of in hashed}}
+        dictionaries = [Dictionary() for _ in id_tables(settings)]
+        for table, dictionary in enumerate(dictionaries if base else []):
             assert base
             dictionary.add(*base.vocabularies.entries(table))
+        self.tables = list(id_columns(settings))
+        """A sequence counts as one, but shares another's dictionary."""
+        self.dictionaries = [dictionaries[table] for table in id_columns(settings).values()]
         self._used: set[Path] = set()
         sources = [*settings.numeric, *settings.timestamps, *id_tables(settings).values()]
+        sources += settings.sequences
         self._in_hashes = [name not in unhashed for name in sources]
         keys = settings.model_dump(mode="json", exclude={"train", "valid"})
         self._signature = signature(FORMAT, keys, hashed, unhashed, base and base.digest().hex())

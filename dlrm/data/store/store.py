@@ -4,12 +4,13 @@ import hashlib
 import mmap
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from dlrm.config import DataConfig
 from dlrm.data.encode.encoder import Encoder
 from dlrm.data.encode.rows import Rows
 from dlrm.data.manifest import opening, read_manifest, signature, write_manifest
@@ -49,6 +50,11 @@ class Store:
         if self.encoder.settings.is_one_binary:
             return (self.encoder.tasks[0]._replace(mean=self.train.click_rate),)
         return self.encoder.tasks
+
+    def sized_by(self, settings: DataConfig) -> "Store":
+        """With the widths and collisions that `settings` state, which no stored row depends on."""
+        encoder, final = (each.sized_by(settings) for each in (self.encoder, self.final_encoder))
+        return replace(self, encoder=encoder, final_encoder=final)
 
     @classmethod
     def open(cls, path: str | Path, verify: bool = True) -> "Store":
@@ -128,4 +134,4 @@ def _map(folder: Path, content: Mapping[str, Any], encoder: Encoder) -> Samples:
         (count, len(encoder.tables)),
     ):
         raise ValueError(f"the arrays in {folder} do not have the encoder's shape")
-    return Samples(Rows(**arrays), content["clicks"])
+    return Samples(Rows.of(arrays), content["clicks"])

@@ -27,11 +27,16 @@ class UnseenRows:
             rows = some.ids.ravel()[_first_ids(some, np.arange(len(some.dense)), n)[1]]
             wanted = rate if table.name in columns else rate * _TIME_FACTOR
             if table.name in vocabularies:
-                share = np.count_nonzero(rows == UNKNOWN_ROW) / max(len(rows), 1)
-                targets.append((n, UNKNOWN_ROW, wanted - share))
+                targets.append((n, UNKNOWN_ROW, wanted - _unknown_share(rows)))
             elif table.name not in columns and table.name.endswith((":hour", ":weekday")):
                 unseen = np.setdiff1d(np.arange(1, table.rows), rows)
                 targets += [(n, row, wanted / len(unseen)) for row in unseen]
+        self._first_sequence = len(encoder.tables)
+        """Sequences are numbered as tables after the last. Their latest id is the one hidden."""
+        for n, (_, of, _) in enumerate(encoder.sequences):
+            if of in vocabularies:
+                share = _unknown_share(some.sequences[n][some.sequences[n][:, -1] >= 0, -1])
+                targets.append((self._first_sequence + n, UNKNOWN_ROW, rate - share))
         tables, rows, shares = np.array([t for t in targets if t[2] > 0]).reshape(-1, 3).T
         self._tables, self._rows = tables.astype(int), rows.astype(int)
         self._bounds = shares.cumsum() / max(shares.sum() / _MOST_ROWS, 1)
@@ -43,10 +48,18 @@ class UnseenRows:
             draws = draw(first + np.arange(len(rows.dense)), *key, "unseen")
             chosen = np.flatnonzero(draws < self._bounds.max(initial=0))
             targets = np.searchsorted(self._bounds, draws[chosen], "right")
+            for n, sequence in enumerate(rows.sequences, self._first_sequence):
+                is_own = self._tables[targets] == n
+                own, chosen, targets = chosen[is_own], chosen[~is_own], targets[~is_own]
+                sequence[own[sequence[own, -1] >= 0], -1] = UNKNOWN_ROW
             is_filled, places = _first_ids(rows, chosen, self._tables[targets])
             rows.ids.put(places, self._rows[targets[is_filled]])
 
         return edit
+
+
+def _unknown_share(rows: np.ndarray) -> float:
+    return np.count_nonzero(rows == UNKNOWN_ROW) / max(len(rows), 1)
 
 
 def _first_ids(

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+from collections import defaultdict
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from pathlib import Path
@@ -69,6 +70,8 @@ class Renumbering:
             else lookup.rows(spill.dictionaries[place[name]].keys[None], n)[0]
             for n, (name, _, hashed, _) in enumerate(lookup.tables)
         }
+        for name, table in encoder.settings.sequences.items():
+            self._rows[place[name]] = self._rows[place[table]]
 
     def encode(self, columns: Columns) -> Rows:
         from dlrm.kernels.ids import gather
@@ -93,7 +96,7 @@ class _RowsWriter:
         folder.mkdir()
         self._folder = folder
         self._files: dict[str, BinaryIO] = {}
-        self._hashes = {name: hashlib.sha256() for name in Rows._fields}
+        self._hashes = defaultdict[str, Any](hashlib.sha256)
         self._arrays: dict[str, tuple[str, list[int]]] = {}
         self._clicks = self._ids = self._unsynced = 0
         self._syncs: list[Future[None]] = []
@@ -104,13 +107,11 @@ class _RowsWriter:
         self._clicks += int(np.count_nonzero(rows.labels))
         if rows.starts is not None:
             rows = rows._replace(starts=rows.starts + self._ids)
-        for name, array in rows._asdict().items():
-            if array is None:
-                continue
+        for name, array in rows.arrays().items():
             if name not in self._files:
                 self._files[name] = (self._folder / f"{name}.bin").open("wb")
                 self._arrays[name] = array.dtype.str, [0, *array.shape[1:]]
-            self._files[name].write(array.ravel())
+            self._files[name].write(array.ravel().data)
             self._hashes[name].update(array.ravel())
             self._arrays[name][1][0] += len(array)
             self._unsynced += array.nbytes

@@ -1,0 +1,204 @@
+import json
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pytest
+import torch
+
+from dlrm.config import load_config, load_settings
+from dlrm.data import Scan, UnseenRows, prepare
+from dlrm.data.encode.rows import Rows
+from dlrm.errors import DlrmError
+from tests.data.logs import vocabulary
+
+HISTORY = {"history": "item"}
+
+
+def watch_frame(rows=400, seed=0, items=20, longest=6):
+    random = np.random.default_rng(seed)
+    histories = [random.integers(items, size=n) for n in random.integers(longest + 1, size=rows)]
+    return pd.DataFrame(
+        {
+            "history": [[f"i{n}" for n in history] for history in histories],
+            "item": [f"i{n}" for n in random.integers(items, size=rows)],
+            "tags": random.choice(["a|b", "b", "c|a|d"], rows),
+            "y": random.integers(2, size=rows),
+        }
+    )
+
+
+def spelled(encoder, sequence):
+    """Each row's ids as text. An unknown one is `?`."""
+    words = [None, "?", *vocabulary(encoder, "item")]
+    assert all(sorted(row, key=lambda n: n >= 0) == row for row in sequence.tolist())
+    return [[words[n] for n in row if n >= 0] for row in sequence.tolist()]
+
+
+@pytest.fixture
+def encoder(fit, save):
+    return fit(save(watch_frame(), "log.parquet"), sequences=HISTORY).encoder
+
+
+@pytest.mark.parametrize("join", [None, "|".join, " ".join, ",".join, str])
+def test_a_history_keeps_its_latest_ids_in_order(fit, save, join):
+    frame = watch_frame()
+    written = frame.assign(history=frame.history.map(join)) if join else frame
+    path = save(written, "log.csv" if join else "log.parquet")
+    store = fit(path, sequences=HISTORY, max_length=4)
+    assert [table.name for table in store.encoder.shape.tables] == ["item", "tags"]
+    assert store.encoder.shape.sequences == (("history", "item", 4),)
+    expected = [history[-4:] for history in frame.history]
+    for batches in (
+        store.train.batches(64),
+        (b for b, _ in Scan(store.encoder, path, labelled=True)),
+    ):
+        found = torch.cat([batch.sequences[0] for batch in batches])
+        assert found.dtype == torch.int32 and spelled(store.encoder, found) == expected
+
+
+def test_the_other_inputs_are_as_without_the_history(fit, save):
+    path = save(watch_frame(), "log.parquet")
+    ours, plain = fit(path, sequences=HISTORY), fit(path, ignore=["history"])
+    ours, plain = (next(store.train.batches(400)) for store in (ours, plain))
+    assert torch.equal(ours.offsets, plain.offsets) and len(ours.ids) == len(plain.ids)
+
+
+def test_a_hashed_item_has_the_same_row_in_a_history(fit, save):
+    store = fit(save(watch_frame(), "log.parquet"), sequences=HISTORY, hash_rows=1000)
+    batch = store.encoder.encode_rows([{"item": "new", "history": ["i1", "new"], "tags": None}])
+    assert batch.sequences[0][0, -1] == batch.ids[0] != batch.sequences[0][0, -2]
+    (scanned, _), *_ = Scan(store.encoder, watch_frame(), labelled=False)
+    assert torch.equal(scanned.sequences[0], next(store.train.batches(400)).sequences[0])
+
+
+def test_an_event_counts_once_however_many_later_histories_repeat_it(fit, save):
+    events = [f"i{n % 3}" for n in range(200)]
+    events[50] = "once"
+    events[100:200:20] = ["often"] * 5
+    rows = [{"history": events[n : n + 10], "item": "i0", "y": n % 2} for n in range(190)]
+    encoder = fit(save(pd.DataFrame(rows), "log.parquet"), sequences=HISTORY, min_count=5).encoder
+    assert sorted(vocabulary(encoder, "item")) == ["i0", "i1", "i2", "often"]
+
+
+def test_the_length_is_the_logs_longest_and_stays(fit, save):
+    first = fit(save(watch_frame(), "one.parquet"), sequences=HISTORY, valid=[])
+    longer = save(watch_frame(seed=1, items=30, longest=70), "two.parquet")
+    later = fit(longer, base=first.encoder)
+    for encoder in first.encoder, first.final_encoder, later.encoder:
+        assert encoder.shape.sequences[0].length == 6
+    assert later.encoder.extends(first.encoder) and "i29" in vocabulary(later.encoder, "item")
+    assert fit(longer, sequences=HISTORY).encoder.shape.sequences[0].length == 50
+    with pytest.raises(DlrmError, match=r"data\.max_length is 9"):
+        fit(longer, base=first.encoder, max_length=9)
+
+
+@pytest.mark.parametrize(
+    "history", [[["i1", "new", "i2"]], "i1|new|i2", pa.array([["i1", "new", "i2"]])]
+)
+def test_a_history_given_once_is_encoded_once(encoder, history):
+    rows = {"item": ["i1", "i2", "i3"], "history": history, "tags": "a"}
+    scan = Scan(encoder, rows, labelled=False)
+    (block,) = scan.blocks()
+    for batch in block.rows.batch(), encoder.encode_rows(rows):
+        assert len(batch) == 3 and spelled(encoder, batch.sequences[0]) == [["i1", "?", "i2"]]
+    assert scan.id_counts["history"] == (1, 3)
+    joined = Rows.joined([block.rows] * 2).batch()
+    assert spelled(encoder, joined.sequences[0]) == [["i1", "?", "i2"]] * 6
+
+
+def test_a_flat_history_is_never_taken_for_a_column(encoder):
+    rows = {"history": ["i1", "i2", "i3"], "tags": "a"}
+    with pytest.raises(DlrmError, match=r"flat list.*\[\[1, 2, 3\]\]"):
+        encoder.encode_rows(rows | {"item": ["i4", "i5", "i6"]})
+    assert spelled(encoder, encoder.encode_rows(rows | {"item": "i4"}).sequences[0]) == [
+        rows["history"]
+    ]
+    each = encoder.encode_rows({"history": ["i1|i2", "i3"], "item": ["i4", "i5"], "tags": "a"})
+    assert spelled(encoder, each.sequences[0]) == [["i1", "i2"], ["i3"]]
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"sequences": "history=itme"}, "no column 'itme'"),
+        ({"sequences": "history=tags"}, "'tags', which must hold one id a row"),
+        ({"sequences": "history=y"}, "is in data.label"),
+        ({"sequences": "history=history"}, "is in data.sequences"),
+        ({"sequences": HISTORY, "ignore": ["item"]}, "is in data.ignore"),
+        ({"sequences": HISTORY, "lists": ["history"]}, "more than one role"),
+        ({"sequences": "history"}, "as in history=item"),
+        ({"sequences": HISTORY, "max_length": 2000}, "1024"),
+        ({"max_length": 5}, "no effect without --sequence"),
+        ({"sequences": HISTORY, "overrides": {"history": {"dim": 4}}}, "no effect on a column"),
+    ],
+)
+def test_a_sequence_that_cannot_be_is_refused(fit, save, keys, message):
+    with pytest.raises(DlrmError, match=message):
+        fit(save(watch_frame(), "log.parquet"), **keys)
+
+
+def test_whole_numbers_that_a_history_refers_to_are_ids(fit, save):
+    frame = pd.DataFrame({"seen": [[1, 2], [3]] * 30, "x": range(60), "y": [0, 0, 1] * 20})
+    encoder = fit(save(frame, "log.parquet"), sequences="Seen=X").encoder
+    assert encoder.settings.sequences == {"seen": "x"} and len(vocabulary(encoder, "x")) == 60
+
+
+@pytest.mark.parametrize("items", [10, 1000])
+def test_a_history_built_after_the_event_stops_the_run(fit, save, items):
+    frame = watch_frame(1000, items=items)
+    frame["history"] = [row.history + [row.item] * row.y or ["x"] for row in frame.itertuples()]
+    frame["history"] = [
+        [*row.history, "x"] if row.history[-1] == row.item and not row.y else row.history
+        for row in frame.itertuples()
+    ]
+    path = save(frame, "log.parquet")
+    with pytest.raises(DlrmError, match="given away by history: whether it holds the row's own"):
+        fit(path, sequences=HISTORY)
+    assert fit(path, sequences=HISTORY, overrides={"history": {"leak_check": False}})
+
+
+def test_training_hides_some_ids_of_a_history(fit, save):
+    store = fit(save(watch_frame(2000), "log.parquet"), sequences=HISTORY)
+    edit = UnseenRows(store.encoder, store.train, 0.1).editor(0)
+    (before,), (after,) = (next(store.train.batches(2000, edit=e)).sequences for e in (None, edit))
+    changed = before != after
+    assert 120 < changed.sum() < 240 and (after[changed] == 1).all() and before[changed].min() > 1
+
+
+def test_the_exported_encoder_names_its_sequences(encoder, tmp_path):
+    encoder.export(tmp_path / "exported")
+    content = json.loads((tmp_path / "exported/encoder.json").read_text())
+    assert content["sequences"] == [{"name": "history", "table": "item", "length": 6}]
+    assert content["list_separators"]["history"] == "|"
+
+
+def test_the_flag_takes_a_column_out_of_the_role_that_a_config_gave_it():
+    keys = {"data.lists": ["a", "b"], "data.sequences": {"c": "item", "d": "item"}}
+    data = load_settings(None, keys, sequence=["a=item, e=query"], ignore=["c"]).data
+    assert (data.lists, data.sequences) == (["b"], {"d": "item", "a": "item", "e": "query"})
+
+
+def test_a_store_serves_tables_of_any_width(fit, save, tmp_path):
+    path = save(watch_frame(), "log.parquet")
+    store = fit(path, overrides={"item": {"dim": 4}, "tags": {"collisions": 2}})
+    assert store.fingerprint == fit(path).fingerprint
+
+    def sizes(keys, base=None):
+        config = load_config(None, {"data.train": store.path, **keys})
+        shape = prepare(config, tmp_path / "unused", base).final_encoder.shape
+        return {table.name: (table.dim, table.collisions) for table in shape.tables}
+
+    assert sizes({}) == {"item": (4, 0), "history": (None, 0), "tags": (None, 2)}
+    assert sizes({"data.overrides.Item.dim": 8, "data.overrides.Item.collisions": 3})["item"] == (
+        8,
+        3,
+    )
+    with pytest.raises(DlrmError, match="keeps each table's dim"):
+        sizes({"data.overrides.item.dim": 8}, store.encoder)
+    with pytest.raises(DlrmError, match=r"data\.overrides is"):
+        fit(path, base=store.encoder, overrides={"item": {"dim": 8}})
+    with pytest.raises(DlrmError, match="sets dim for 'y'"):
+        sizes({"data.overrides.y.dim": 8})
+    with pytest.raises(DlrmError, match=r"data\.overrides\.item\.collisions: .* 2"):
+        sizes({"data.overrides.item.collisions": 1})
