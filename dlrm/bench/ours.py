@@ -32,8 +32,6 @@ class Ours(System):
     ) -> None:
         if sharded and plan.int8:
             raise DlrmError("sharded tables cannot be quantized: set tables.placement=replicated")
-        if plan.peers and not config.data.is_one_binary:
-            raise DlrmError("the peers have one binary label: leave out --peers and --against")
         self.plan, self.world, self.sharded = plan, world, sharded
         self.model = Model(shape, config, import_network(plan.model))
         self.model.compute_dtype = compute_dtype(
@@ -59,8 +57,6 @@ class Ours(System):
 
     def work(self, mode: Mode, batch: Batch, variant: str | None = None) -> Work:
         share = self.world.share_of(batch)
-        if (outputs := self.model.spec.outputs) > 1 and share.labels is not None:
-            share = replace(share, labels=share.labels[:, None].repeat(1, outputs))
         if self.plan.from_host:
             share = share.map(Tensor.cpu)
         if mode == "train":

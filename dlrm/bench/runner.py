@@ -77,7 +77,14 @@ class Runner:
         if plan.from_host and world.device.type != "cuda":
             raise DlrmError("--from-host needs a GPU: on a CPU, batches are on the host already")
         self.shape, self.config, self.plan, self.world = shape, config, plan, TimedWorld(world)
-        self.data = SyntheticBatches(shape, world.device, config.seed, plan.uniform, plan.ragged)
+        self.data = SyntheticBatches(
+            shape,
+            world.device,
+            config.seed,
+            plan.uniform,
+            plan.ragged,
+            max(len(config.data.labels), 1),
+        )
         compute_dtype(plan.predict_precision, config.kernels, world.device)  # Refused at once.
         self.meters: dict[System, MemoryMeter] = {}
         kernels_for(config.kernels, world.device.type)  # Loaded now, outside the memory meters.

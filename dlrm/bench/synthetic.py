@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from dlrm.batch import Batch, InputShape
+from dlrm.batch import Batch, InputShape, SequenceShape
 
 _PERMUTATION_PRIME = 2_654_435_761
 """A prime above any table's size, so that multiplying by it permutes the rows."""
@@ -19,7 +19,9 @@ class SyntheticBatches:
         seed: int,
         uniform: bool = False,
         ragged: bool = False,
+        labels: int = 1,
     ) -> None:
+        self.labels = labels
         self.shape, self.device, self.uniform, self.ragged = shape, device, uniform, ragged
         self._generator = torch.Generator(device).manual_seed(seed)
         self._rows = torch.tensor([table.rows for table in shape.tables], device=device).long()
@@ -47,7 +49,25 @@ class SyntheticBatches:
             effects = (sums[offsets].diff().view_as(lengths) / lengths.clamp(min=1).sqrt()).sum(1)
         # Each dense value and each id adds its own effect, and about a quarter of samples click.
         logits = (dense - 0.5) @ self._slopes + effects / max(tables, 1) ** 0.5 - 1.3
-        return Batch(dense, ids, offsets, (self._random(samples) < logits.sigmoid()).float())
+        labels = (self._random(samples, self.labels) < logits.sigmoid()[:, None]).float().squeeze(1)
+        is_weighted = any(table.weighted for table in self.shape.tables)
+        return Batch(
+            dense,
+            ids,
+            offsets,
+            labels,
+            id_weights=self._random(*ids.shape) if is_weighted else None,
+            sequences=tuple(self._history(own, samples) for own in self.shape.sequences),
+        )
+
+    def _history(self, sequence: SequenceShape, samples: int) -> Tensor:
+        """Of its full length, or if `ragged` of any."""
+        table, length = [t.name for t in self.shape.tables].index(sequence.table), sequence.length
+        ids = self._ids(self._rows[table].expand(samples, length))
+        if not self.ragged:
+            return ids
+        first = self._random(samples, 1) * (length + 1) - 1
+        return ids.where(torch.arange(length, device=self.device) > first, -1)
 
     def _ids(self, rows: Tensor) -> Tensor:
         """One id for each table size in `rows`."""

@@ -3,17 +3,18 @@
 import functools
 import math
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple, cast
 
 import torch
 
-from dlrm.batch import InputShape, TableShape
+from dlrm.batch import InputShape
 from dlrm.config import Config
 from dlrm.kernels import kernel_name
 from dlrm.memory.memory_report import Layer, Usage
 from dlrm.memory.tracing import TracedLayer, Tracer
 from dlrm.metrics import HISTOGRAM_BYTES
 from dlrm.model import DTYPES, compute_dtype
+from dlrm.model.layout import is_plain, stored_parts
 from dlrm.optim import state_shapes
 
 Mode = Literal["training", "inference"]
@@ -37,6 +38,19 @@ _FACTOR_COPY = 1.05
 """The size of a matrix once it is packed for a product, at most."""
 
 
+class StoredTable(NamedTuple):
+    """A table, or its quotient or remainder."""
+
+    name: str
+    rows: int
+    dim: int
+    ids: float
+    """How many of its rows a sample reads, histories included."""
+    vectors: int
+    """How many vectors those become."""
+    frozen: bool
+
+
 @dataclass(frozen=True)
 class Footprint:
     """A job as one of its devices sees it. Wherever a size depends on the ids, it is the worst."""
@@ -53,7 +67,7 @@ class Footprint:
     def share(self, batch_size: int) -> int:
         return -(-batch_size // self.devices)
 
-    def splits(self, table: TableShape) -> bool:
+    def splits(self, table: StoredTable) -> bool:
         return self.sharded and table.rows > self.config.tables.shard_above_rows
 
     @property
@@ -69,8 +83,28 @@ class Footprint:
         precision, kernels = self.config.training.precision, self.config.kernels
         return compute_dtype(precision, kernels, torch.device(self.device)).itemsize
 
+    @functools.cached_property
+    def tables(self) -> list[StoredTable]:
+        stored = []
+        for table in self.shape.tables:
+            history = sum(own.length for own in self.shape.sequences if own.table == table.name)
+            # Such ids are looked up one by one, and then summed.
+            alone = table.ids_per_bag if table.weighted or table.collisions else 0
+            stored += [
+                StoredTable(
+                    part.name,
+                    part.rows,
+                    cast(int, part.dim),
+                    ids=table.ids_per_bag + history,
+                    vectors=math.ceil(1 + history + alone),
+                    frozen=table.frozen,
+                )
+                for part in stored_parts(table, self.config.model.table_dim)
+            ]
+        return stored
+
     def layers(self, batch_size: int) -> list[Layer]:
-        tables = [self.table(table, batch_size) for table in self.shape.tables]
+        tables = [self.table(table, batch_size) for table in self.tables]
         layers = [self._inputs(), *tables, *self.dense_layers]
         return layers + self._gpu_extras if self.device == "cuda" else layers
 
@@ -78,17 +112,17 @@ class Footprint:
         usages = [getattr(layer, mode) for layer in self.layers(batch_size)]
         return sum(u.fixed_bytes + self.share(batch_size) * u.bytes_per_sample for u in usages)
 
-    def table(self, table: TableShape, batch_size: int) -> Layer:
-        dim, ids, split = self.config.model.table_dim, table.ids_per_bag, self.splits(table)
+    def table(self, table: StoredTable, batch_size: int) -> Layer:
+        dim, ids, split = table.dim, table.ids, self.splits(table)
         rows = -(-table.rows // self.devices) if split else table.rows
         states = state_shapes(self.config.optimizer.table_rule, (rows, dim)).values()
-        weights = rows * dim * self.stored_size
+        weights, values = rows * dim * self.stored_size, table.vectors * dim
         # Sharding copies rows to a working table. A split table's owner holds a copy as it sends.
         copies = 2 if split else int(self.sharded)
         per_id = _GROUPING if self.devices == 1 else _ROUTING
         per_sample = ids * (per_id + copies * dim * (self.stored_size + FP32))
         gradients = 0
-        if self.devices > 1 and not split:
+        if self.devices > 1 and not (split or table.frozen):
             # The all-reduced sums have a line per row that any device touches.
             if rows > ids * batch_size:
                 per_sample += ids * self.devices * dim * FP32
@@ -98,6 +132,8 @@ class Footprint:
         scoring = ids * (3 * _GROUPING + copies * dim * self.stored_size)
         if self.int8 or not self.sharded:
             scoring = ids * ROW_INDEX
+        # Where a lookup serves several uses, their gradients are then joined.
+        gradient_copies = 0 if table.frozen else 1 if self._is_plain else 2
         return Layer(
             name=f"tables/{table.name}",
             shape=(rows, dim),
@@ -105,22 +141,33 @@ class Footprint:
                 parameters=weights,
                 gradients=gradients,
                 buffers=rows * _FLAGS * (self.sharded and not split),
-                optimizer_state=sum(map(math.prod, states)) * FP32,
-                activations_per_sample=dim * self.compute_size,
-                buffers_per_sample=math.ceil(per_sample) + dim * self.compute_size,
+                optimizer_state=0 if table.frozen else sum(map(math.prod, states)) * FP32,
+                activations_per_sample=values * self.compute_size,
+                buffers_per_sample=math.ceil(per_sample)
+                + gradient_copies * values * self.compute_size,
             ),
             inference=Usage(
                 parameters=table.rows * dim if self.int8 else weights,
                 buffers=table.rows * FP32 * self.int8,
-                activations_per_sample=dim * FP32,
+                activations_per_sample=values * FP32,
                 buffers_per_sample=math.ceil(scoring),
             ),
         )
 
+    @functools.cached_property
+    def _is_plain(self) -> bool:
+        return is_plain(self.shape, self.config.model.table_dim)
+
     def _inputs(self) -> Layer:
         ids = [table.ids_per_bag for table in self.shape.tables]
         offsets = len(ids) * ROW_INDEX * any(count != 1 for count in ids)
-        sample = self.shape.dense * FP32 + math.ceil(sum(ids) * ID) + offsets
+        per_id = ID + FP32 * any(table.weighted for table in self.shape.tables)
+        sample = self.shape.dense * FP32 + math.ceil(sum(ids) * per_id) + offsets
+        if not self._is_plain:  # The histories, and the split batch's rows and offsets.
+            sample += sum(sequence.length for sequence in self.shape.sequences) * ID
+            sample += (
+                math.ceil(sum(t.ids + t.vectors * bool(offsets) for t in self.tables)) * ROW_INDEX
+            )
         return Layer(
             name="inputs",
             training=Usage(buffers_per_sample=_BATCHES_HELD * (sample + self.labels * FP32)),
@@ -139,12 +186,12 @@ class Footprint:
         if not self.config.replay or kernel_name(self.config.kernels, "cuda") != "triton":
             return layers
         # Graphs keep a step's memory to themselves, so a step that runs eagerly needs it again.
-        tables, dim = self.shape.tables, self.config.model.table_dim
+        values = sum(table.vectors * table.dim for table in self.tables)
         # On several devices, the full and the short batch's graphs each keep the bags' gradients.
-        pooled = len(tables) * dim * self.compute_size * (2 if self.devices == 1 else 3)
-        ids = math.ceil(sum(table.ids_per_bag for table in tables) * _GROUPING)
+        pooled = values * self.compute_size * (2 if self.devices == 1 else 3)
+        ids = math.ceil(sum(table.ids for table in self.tables) * _GROUPING)
         step = pooled + ids + sum(layer.training.bytes_per_sample for layer in self.dense_layers)
-        scoring = len(tables) * dim * FP32
+        scoring = values * FP32
         scoring += sum(layer.inference.bytes_per_sample for layer in self.dense_layers)
         usages = Usage(buffers_per_sample=step), Usage(buffers_per_sample=scoring)
         return [Layer(name="graphs", training=usages[0], inference=usages[1]), *layers]

@@ -57,7 +57,7 @@ def fit(job: Footprint, batch_size: int, usable: int, several_hosts: bool = Fals
     sharded = replace(job, sharded=True)
     prefers_shards = several_hosts and job.config.tables.placement == "auto"
     job = place(job, batch_size, usable)
-    if prefers_shards and any(map(sharded.splits, job.shape.tables)):
+    if prefers_shards and any(map(sharded.splits, job.tables)):
         job = sharded if sharded.total("training", batch_size) <= usable else job
     needed = job.total("training", batch_size)
     if needed <= usable:
@@ -66,7 +66,7 @@ def fit(job: Footprint, batch_size: int, usable: int, several_hosts: bool = Fals
         f"training needs {format_bytes(needed)} on each device, "
         f"but only {format_bytes(usable)} is free."
     ]
-    largest = sorted(job.shape.tables, key=lambda table: -table.rows)[:_TABLES_NAMED]
+    largest = sorted(job.tables, key=lambda table: -table.rows * table.dim)[:_TABLES_NAMED]
     sizes = [
         f"{table.name} ({table.rows:,} rows, "
         f"{format_bytes(job.table(table, batch_size).training.fixed_bytes)} a device)"

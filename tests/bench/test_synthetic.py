@@ -25,7 +25,7 @@ def test_popular_ids_are_scattered_and_touch_as_many_rows_as_the_traffic_project
     rows, hits = samples((10**6,)).draw(50_000).ids.unique(return_counts=True)
     assert hits.max() / 50_000 == pytest.approx(0.05, rel=0.1)  # ln 2 / ln 1,000,000
     assert rows[hits.topk(10).indices].diff().abs().min() > 1000
-    assert len(rows) == pytest.approx(distinct_rows(TableShape("t", 10**6), 50_000), rel=0.02)
+    assert len(rows) == pytest.approx(distinct_rows(10**6, 50_000), rel=0.02)
 
 
 @pytest.mark.parametrize(("ragged", "lengths"), [(False, {4}), (True, set(range(9)))])

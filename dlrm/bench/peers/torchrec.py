@@ -55,6 +55,8 @@ class TorchRec(Trainer):
     name = "torchrec"
 
     def __init__(self, replica: Replica) -> None:
+        if replica.model.shape.sequences:
+            raise UnsupportedError("its peer here has no histories")
         super().__init__(replica)
         model, world = replica.model, replica.world
         shapes, dim, config = model.shape.tables, model.tables.dim, model.config

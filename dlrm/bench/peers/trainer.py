@@ -28,13 +28,19 @@ class Trainer(System):
         model, world = replica.model, replica.world
         if not model.shape.tables:
             raise UnsupportedError("the model has no tables")
+        own_form = (t.dim not in (None, model.spec.dim) or t.collisions for t in model.shape.tables)
+        if any(own_form) or any(table.frozen or table.weighted for table in model.shape.tables):
+            raise UnsupportedError("it has no compact, frozen or weighted tables")
+        data, settings = model.config.data, model.config.model
+        if data.regression or settings.label_weights or settings.experts > 1:
+            raise UnsupportedError("it has no regression, label weights or experts")
         self.shape, self.config, self.world = model.shape, model.config, world
         self.network = stock_network(model, world.device)
-        settings, parameters = model.config.optimizer, self.network.parameters()
-        lr, self.table_lr = settings.rates
+        rules, parameters = model.config.optimizer, self.network.parameters()
+        lr, self.table_lr = rules.rates
         # Torch's Adagrad is fused on CPUs only.
-        fused = settings.dense_rule != "adagrad" or world.device.type == "cpu"
-        self.optimizer = _OPTIMIZERS[settings.dense_rule](
+        fused = rules.dense_rule != "adagrad" or world.device.type == "cpu"
+        self.optimizer = _OPTIMIZERS[rules.dense_rule](
             parameters, lr, weight_decay=0, fused=fused or None
         )
 
