@@ -141,5 +141,19 @@ class Kernels(Protocol):
     ) -> tuple[Tensor, Tensor]:
         """The gradients of `bottom` and of `bags`, each contiguous."""
 
+    def attend(
+        self, query: Tensor, keys: Tensor, bias: Tensor, mask: Tensor, scale: float
+    ) -> tuple[Tensor, Tensor]:
+        """The sum of `keys` [samples, length, dim] by their shares, and those, in fp32.
+
+        The shares are the softmax of `scale * (keys @ query + bias)` over the positions in `mask`,
+        and 0 elsewhere. `query` is [samples, dim], and `bias` fp32 [length].
+        """
+
+    def attend_backward(
+        self, grad: Tensor, query: Tensor, keys: Tensor, shares: Tensor, scale: float
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """The gradients of `query` and of `keys`, and each sample's fp32 one of `bias`."""
+
     def dropout(self, x: Tensor, rate: float, key: Tensor, first_sample: int) -> Tensor:
         """`x / (1 - rate)`, but 0 where `random_bits(key, sample, column) < int(rate * 2**32)`."""

@@ -150,6 +150,23 @@ def interact_backward(
     return grad[:, :dim] + vector_grad[:, 0], vector_grad[:, 1:].contiguous()
 
 
+def attend(
+    query: Tensor, keys: Tensor, bias: Tensor, mask: Tensor, scale: float
+) -> tuple[Tensor, Tensor]:
+    scores = scale * ((keys.float() * query.float()[:, None]).sum(2) + bias)
+    shares = scores.where(mask, torch.finfo(torch.float32).min).softmax(1) * mask
+    return (shares[:, :, None] * keys).sum(1).to(keys.dtype), shares
+
+
+def attend_backward(
+    grad: Tensor, query: Tensor, keys: Tensor, shares: Tensor, scale: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    dots = (keys.float() * grad.float()[:, None]).sum(2)
+    scores = scale * shares * (dots - (shares * dots).sum(1, keepdim=True))
+    keys_grad = shares[:, :, None] * grad[:, None] + scores[:, :, None] * query[:, None]
+    return (scores[:, :, None] * keys).sum(1).to(keys.dtype), keys_grad.to(keys.dtype), scores
+
+
 def _mix(bits: Tensor) -> Tensor:
     """A 32-bit hash, with the constants of Chris Wellons's lowbias32."""
     bits = bits & _LOW_32

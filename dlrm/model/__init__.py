@@ -1,5 +1,6 @@
 """The model: embedding tables, then a network. It knows nothing of devices."""
 
+from dlrm.model.attention import Attention
 from dlrm.model.boundary import Features, History, ModelSpec
 from dlrm.model.dlrm import DLRMNetwork
 from dlrm.model.dropout import DropoutSeed
@@ -14,6 +15,7 @@ __all__ = [
     "DLRM",
     "DTYPES",
     "MLP",
+    "Attention",
     "Cat",
     "Cross",
     "DLRMNetwork",

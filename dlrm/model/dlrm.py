@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from dlrm.config import ModelConfig
-from dlrm.model.attention import Attention
+from dlrm.model.attention import SHARPNESS, Attention
 from dlrm.model.boundary import Features, ModelSpec
 from dlrm.model.experts import Experts
 from dlrm.model.init import initialize_linears
@@ -18,7 +18,9 @@ from dlrm.model.mlp import MLP, Linear
 class DLRMNetwork(nn.Module):
     """Features -> logits [samples, outputs]. The options are keys of the config's `model`.
 
-    Each history is attended against its candidate, and then counts as one more pooled row.
+    Each history is attended against its candidate, and then counts as one more pooled row. Its
+    product with the candidate also reaches the logits, through `match`.
+
     With `first_order`, a `Linear` from the flattened pooled rows adds its output to the top's.
     So does `wide`, from the last `wide_inputs` dense values.
     """
@@ -32,7 +34,7 @@ class DLRMNetwork(nn.Module):
         bottom = [spec.dense, *config.bottom] if spec.dense else [1]
         self.bottom = MLP([*bottom, dim], config.dropout)
         self.candidates = {own.name: spec.tables.index(own.table) for own in spec.sequences}
-        self.attention = nn.ModuleList(Attention(dim, own.length) for own in spec.sequences)
+        self.attention = nn.ModuleList(Attention(own.length) for own in spec.sequences)
         interaction, tables = config.interaction_for(tables), tables + len(spec.sequences)
         self.interaction: Dot | Cat
         match interaction:
@@ -57,6 +59,9 @@ class DLRMNetwork(nn.Module):
         if inputs := min(config.wide_inputs or 0, spec.dense):
             self.wide = Linear(inputs, spec.outputs, bias=False, fp32=True)
             nn.init.zeros_(self.wide.weight)
+        if spec.sequences:
+            self.match = Linear(len(spec.sequences), spec.outputs, bias=False, fp32=True)
+            nn.init.ones_(self.match.weight)
         if config.init == "base_rate":
             heads = self.top.heads if isinstance(self.top, Experts) else [self.top]
             starts = torch.tensor(spec.label_means).logit(eps=1e-6).expand(spec.outputs)
@@ -69,16 +74,20 @@ class DLRMNetwork(nn.Module):
         if not dense.shape[1]:
             dense = functional.pad(dense, (0, 1), value=1)
         if self.candidates:
-            attended = [
-                attention(pooled[:, table], features.sequences[name])[:, None]
-                for attention, (name, table) in zip(
-                    self.attention, self.candidates.items(), strict=True
-                )
-            ]
-            pooled = torch.cat([pooled, *attended], 1)
+            pooled, matches = self._with_histories(features)
         logits = self.top(self.interaction(self.bottom(dense, seed), pooled), seed)
         if self.first_order is not None:
             logits = logits + self.first_order(pooled.flatten(1))
         if self.wide is not None:
             logits = logits + self.wide(dense[:, -self.wide.inputs :].contiguous())
-        return logits
+        return logits + matches if self.candidates else logits
+
+    def _with_histories(self, features: Features) -> tuple[Tensor, Tensor]:
+        """The pooled rows and then the attended histories, and what those add to the logits."""
+        attended, matches = [], []
+        for attention, (name, table) in zip(self.attention, self.candidates.items(), strict=True):
+            candidate = features.pooled[:, table].contiguous()
+            attended.append(attention(candidate, features.sequences[name]))
+            matches.append((candidate * attended[-1]).sum(1, dtype=torch.float32))
+        pooled = torch.cat([features.pooled, *(vector[:, None] for vector in attended)], 1)
+        return pooled, self.match(SHARPNESS * torch.stack(matches, 1))
