@@ -3,7 +3,7 @@
 import tempfile
 from pathlib import Path
 
-from dlrm.batch import InputShape, TableShape
+from dlrm.batch import InputShape, SequenceShape, TableShape
 from dlrm.config import Config, load_config, resolve_defaults
 from dlrm.config.continuing import inherit
 from dlrm.config.data import ROLES
@@ -45,8 +45,17 @@ def stated_shape(config: Config) -> InputShape:
             "the model's sizes are unknown: give --train FILE --label COLUMN, a run folder, "
             "or a config that states inputs.dense and inputs.table_rows"
         )
+    rows = {f"C{number}": size for number, size in enumerate(inputs.table_rows or [], 1)}
+    data, sizes = config.data, config.data.table_sizes()
+    if unknown := [name for name in (*sizes, *data.sequences.values()) if name not in rows]:
+        raise DlrmError(
+            f"there is no table {unknown[0]!r}: without data, they are C1, C2 and so on"
+        )
     tables = (
-        TableShape(f"C{number}", rows, inputs.ids_per_bag)
-        for number, rows in enumerate(inputs.table_rows or [], 1)
+        TableShape(
+            name, size, inputs.ids_per_bag, data.own(name).dim, data.own(name).collisions or 0
+        )
+        for name, size in rows.items()
     )
-    return InputShape(inputs.dense or 0, tuple(tables))
+    sequences = (SequenceShape(n, table, data.length_of(n)) for n, table in data.sequences.items())
+    return InputShape(inputs.dense or 0, tuple(tables), tuple(sequences))

@@ -59,6 +59,7 @@ class DLRMNetwork(nn.Module):
         if inputs := min(config.wide_inputs or 0, spec.dense):
             self.wide = Linear(inputs, spec.outputs, bias=False, fp32=True)
             nn.init.zeros_(self.wide.weight)
+        self.match = None
         if spec.sequences:
             self.match = Linear(len(spec.sequences), spec.outputs, bias=False, fp32=True)
             nn.init.ones_(self.match.weight)
@@ -73,21 +74,21 @@ class DLRMNetwork(nn.Module):
         dense, pooled, seed = features.dense, features.pooled, features.dropout_seed
         if not dense.shape[1]:
             dense = functional.pad(dense, (0, 1), value=1)
-        if self.candidates:
+        if self.match is not None:
             pooled, matches = self._with_histories(features)
         logits = self.top(self.interaction(self.bottom(dense, seed), pooled), seed)
         if self.first_order is not None:
             logits = logits + self.first_order(pooled.flatten(1))
         if self.wide is not None:
             logits = logits + self.wide(dense[:, -self.wide.inputs :].contiguous())
-        return logits + matches if self.candidates else logits
+        return logits if self.match is None else logits + self.match(matches)
 
     def _with_histories(self, features: Features) -> tuple[Tensor, Tensor]:
-        """The pooled rows and then the attended histories, and what those add to the logits."""
+        """The pooled rows then the attended histories, and their products with the candidates."""
         attended, matches = [], []
         for attention, (name, table) in zip(self.attention, self.candidates.items(), strict=True):
             candidate = features.pooled[:, table].contiguous()
             attended.append(attention(candidate, features.sequences[name]))
             matches.append((candidate * attended[-1]).sum(1, dtype=torch.float32))
         pooled = torch.cat([features.pooled, *(vector[:, None] for vector in attended)], 1)
-        return pooled, self.match(SHARPNESS * torch.stack(matches, 1))
+        return pooled, SHARPNESS * torch.stack(matches, 1)

@@ -4,12 +4,12 @@ import importlib.util
 
 import torch
 
-from dlrm.batch import InputShape, TableShape
 from dlrm.bench.ours import Ours
 from dlrm.bench.peers.pytorch import PyTorch, PyTorchPerTable, all_reduce_sparse_mean
 from dlrm.bench.plan import Plan
 from dlrm.bench.synthetic import SyntheticBatches
 from dlrm.config import load_config
+from dlrm.memory.sizes import stated_shape
 
 HAS_TORCHREC = importlib.util.find_spec("torchrec") is not None
 
@@ -32,6 +32,14 @@ CASES = {
     },
     "cross": {"model.interaction": "cross", "model.cross_rank": 4, "optimizer.table_lr": 2},
     "ensemble, wide": {"model.members": 3, "model.wide_inputs": 2, "model.first_order": True},
+    "history, labels": {
+        "data.sequences": {"history": "C2"},
+        "data.max_length": 4,
+        "data.label": ["a", "b", "c"],
+        "model.members": 2,
+        "optimizer.lr": 0.1,
+        "inputs.ids_per_bag": 2,
+    },
 }
 
 
@@ -40,18 +48,21 @@ def compare(world, overrides):
         "configs/bench/kaggle.yaml",
         {"kernels": "reference", "model.dim": 8, "model.bottom": [16], "model.top": [16]}
         | {"optimizer.lr": 0.5, "optimizer.table_lr": None}
+        | {"inputs.dense": 4, "inputs.table_rows": [3, 50, 20]}
         | overrides,
     )
     ids = config.inputs.ids_per_bag
-    shape = InputShape(4, tuple(TableShape(f"t{rows}", rows, ids) for rows in (3, 50, 20)))
+    shape = stated_shape(config)
     ours = Ours(shape, config, Plan(), world, config.tables.placement == "sharded")
     kinds = [PyTorch, PyTorchPerTable]
-    if HAS_TORCHREC:
+    if HAS_TORCHREC and not shape.sequences:
         from dlrm.bench.peers.torchrec import TorchRec
 
         kinds.append(TorchRec)
     peers = [kind(ours.replica) for kind in kinds]
-    samples = SyntheticBatches(shape, world.device, seed=1, ragged=ids > 1)
+    samples = SyntheticBatches(
+        shape, world.device, seed=1, ragged=ids > 1, labels=ours.model.spec.outputs
+    )
     unseen = samples.draw(33)
 
     def run(system, mode, batch):

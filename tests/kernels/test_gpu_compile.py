@@ -26,7 +26,7 @@ triton = pytest.importorskip("triton")
 
 ROOT = Path(__file__).parents[2]
 META = torch.device("meta")
-WORKLOADS = ["kaggle", "terabyte", "mlperf-small", "bags", "mlperf"]
+WORKLOADS = ["kaggle", "terabyte", "mlperf-small", "bags", "mlperf", "ranking"]
 OTHER_SETTINGS = {
     "optimizer.name": "adagrad",
     "tables.dtype": "bf16",
@@ -57,7 +57,9 @@ def run_step(workload, overrides, dtype=torch.bfloat16, samples=65_536):
         if inputs.ids_per_bag > 1:
             offsets = torch.empty(ids.numel() + 1, dtype=torch.int64)
             ids = ids.new_empty(ids.numel() * inputs.ids_per_bag)
-        batch = Batch(torch.empty(samples, inputs.dense), ids, offsets, torch.empty(samples))
+        dense, labels = torch.empty(samples, inputs.dense), torch.empty(samples, model.spec.outputs)
+        sequences = tuple(ids.new_empty(samples, own.length) for own in model.shape.sequences)
+        batch = Batch(dense, ids, offsets, labels.squeeze(1), sequences=sequences)
     step(batch, 0)
     step.replica.score(batch)
     return step, batch
@@ -68,6 +70,7 @@ def run_everything(capability):
 
     if capability not in (80, 90):  # Every kernel still, but at one workload's sizes.
         dtype = torch.bfloat16 if capability > 80 else torch.float32
+        run_step("ranking", {}, dtype)
         step, batch = run_step("kaggle", {"inputs.ids_per_bag": 2, "model.dropout": 0.1}, dtype)
         rows = gpu.locate(batch.ids, None, step.model.tables.starts)
         gpu.sum_rows(RowGradient(gpu.group(rows, None, 9), batch.dense))
@@ -84,6 +87,8 @@ def run_everything(capability):
         bags = gpu.lookup(weight.to(torch.int8), scales, rows, batch.offsets, torch.bfloat16)
         gpu.sum_rows(RowGradient(gpu.group(rows, batch.offsets, len(weight)), bags))
     run_step("kaggle", OTHER_SETTINGS)
+    run_step("ranking", {"data.max_length": 1024, "model.dim": 83, "model.members": 2}, samples=512)
+    run_step("ranking", {"data.max_length": 1, "model.dim": 1}, samples=1)
     # Triton turns an argument of 1 into a constant, which not all code can take.
     run_step("kaggle", ONES, samples=1)
     run_step("kaggle", ONES | {"inputs.ids_per_bag": 2}, samples=1)

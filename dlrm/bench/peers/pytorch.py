@@ -27,8 +27,13 @@ class PyTorch(Trainer):
     def __init__(self, replica: Replica) -> None:
         super().__init__(replica)
         model, world = replica.model, replica.world
-        self.spans, self.starts = model.tables.spans, model.tables.starts
-        matrix = torch.empty(int(self.starts[-1]), model.tables.dim, device=world.device)
+        self.spans = model.tables.spans
+        self.starts = torch.tensor(
+            [span.start for span in self.spans.values()], device=world.device
+        )
+        matrix = torch.empty(
+            sum(t.rows for t in self.shape.tables), model.tables.dim, device=world.device
+        )
         self.copy_weights(replica, {name: matrix[span] for name, span in self.spans.items()})
         # DDP expects sparse gradients from modules of this class, and from no others.
         tables = [
@@ -69,9 +74,13 @@ class PyTorch(Trainer):
     def split(self, matrix: Tensor) -> list[Tensor]:
         return [matrix]
 
+    def locate(self, table: str) -> tuple[Tensor, int]:
+        """The weight that holds a table, and the table's first row in it."""
+        return self.weights[0], self.spans[table].start
+
     def encode(self, batch: Batch) -> tuple[Batch, Callable[[Batch], Tensor]]:
         """The batch as `lookup` wants it, and `lookup`, which gives [samples, tables, dim]."""
-        starts = self.starts[:-1]
+        starts = self.starts
         if batch.offsets is not None:
             starts = starts.repeat(len(batch)).repeat_interleave(batch.offsets.diff())
 
@@ -93,10 +102,18 @@ class PyTorch(Trainer):
         encoded, lookup = self.encode(self.world.share_of(batch))
         network = self.networks[variant or "eager"]
 
+        def forward(batch: Batch) -> Tensor:
+            histories = []
+            for sequence, ids in zip(self.shape.sequences, batch.sequences, strict=True):
+                weight, start = self.locate(sequence.table)
+                vectors = functional.embedding(ids.clamp(min=0) + start, weight, sparse=True)
+                histories += [vectors, ids >= 0]
+            return network(batch.dense, lookup(batch), *histories)
+
         def logits(batch: Batch) -> Tensor:
             if mode == "train" and self.world.size > 1:
-                return self.parallel(lambda: network(batch.dense, lookup(batch)))
-            return network(batch.dense, lookup(batch))
+                return self.parallel(lambda: forward(batch))
+            return forward(batch)
 
         return Work(encoded, self.step_function(mode, len(batch), logits))
 
@@ -129,6 +146,9 @@ class PyTorchPerTable(PyTorch):
     def split(self, matrix: Tensor) -> list[Tensor]:
         return [matrix[span] for span in self.spans.values()]
 
+    def locate(self, table: str) -> tuple[Tensor, int]:
+        return self.weights[list(self.spans).index(table)], 0
+
     def encode(self, batch: Batch) -> tuple[Batch, Callable[[Batch], Tensor]]:
         encoded, counts = to_table_major(batch, len(self.weights))
         assert encoded.offsets is not None
@@ -149,15 +169,15 @@ class _Traced:
         self._network = network
         self._frozen: dict[tuple[int, torch.dtype | None], Callable[..., Tensor]] = {}
 
-    def __call__(self, dense: Tensor, bags: Tensor) -> Tensor:
+    def __call__(self, dense: Tensor, *inputs: Tensor) -> Tensor:
         key = len(dense), autocast_dtype(dense)
         if key not in self._frozen:
             with warnings.catch_warnings(action="ignore"):  # Tracing warns of the fixed batch size.
                 with autocast(dense, key[1] or torch.float32):  # Cached casts cannot be traced.
-                    traced = torch.jit.trace(self._network, (dense, bags), check_trace=False)
+                    traced = torch.jit.trace(self._network, (dense, *inputs), check_trace=False)
                 self._frozen[key] = torch.jit.freeze(traced)
         with torch.inference_mode(), autocast(dense, torch.float32):  # The trace has the casts.
-            return self._frozen[key](dense, bags)
+            return self._frozen[key](dense, *inputs)
 
 
 class _DDPRoot(nn.Module):

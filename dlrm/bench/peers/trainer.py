@@ -111,4 +111,4 @@ def to_table_major(batch: Batch, tables: int) -> tuple[Batch, list[int]]:
         moves = (starts - offsets[:-1]).repeat_interleave(lengths)
         ids = batch.ids[moves + torch.arange(len(moves), device=moves.device)]
     counts = offsets.diff().view(tables, len(batch)).sum(1).tolist()
-    return Batch(batch.dense, ids.long(), offsets, batch.labels), counts
+    return Batch(batch.dense, ids.long(), offsets, batch.labels, sequences=batch.sequences), counts
