@@ -40,6 +40,8 @@ class _DLRMEstimator(BaseEstimator):
         numeric: ColumnList = None,
         lists: ColumnList = None,
         timestamps: ColumnList = None,
+        vector_columns: ColumnList = None,
+        sequence: str | Mapping[str, str] | None = None,
         dim: int | None = None,
         lr: float | None = None,
         epochs: int | None = None,
@@ -51,6 +53,7 @@ class _DLRMEstimator(BaseEstimator):
     ) -> None:
         self.categorical, self.numeric = categorical, numeric
         self.lists, self.timestamps = lists, timestamps
+        self.vector_columns, self.sequence = vector_columns, sequence
         self.dim, self.lr, self.epochs, self.batch_size = dim, lr, epochs, batch_size
         self.settings, self.model = settings, model
         self.device, self.random_state = device, random_state
@@ -82,6 +85,7 @@ class _DLRMEstimator(BaseEstimator):
             run = train(
                 train=table,
                 features=names,
+                sequence=self.sequence,
                 out=folder,
                 epochs=self.epochs,
                 batch_size=self.batch_size,
@@ -119,8 +123,8 @@ class _DLRMEstimator(BaseEstimator):
 class DLRMClassifier(ClassifierMixin, _DLRMEstimator):
     """A DLRM for two classes, on frames or arrays. It leaves nothing on disk.
 
-    `categorical`, `numeric`, `lists` and `timestamps` give columns their roles, by name or by
-    position. The others' roles are inferred, except that an array's numbers stay numbers.
+    `categorical`, `numeric`, `lists`, `timestamps` and `vector_columns` give columns their roles,
+    by name or position. The others' roles are inferred, but an array's numbers stay numbers.
     `dim` is `model.dim`, `lr` is `optimizer.lr`, and `settings` maps any other dotted keys to
     values. The rest are as in `dlrm.train`, and None is its default.
 

@@ -40,6 +40,9 @@ Lists = Annotated[
 Timestamps = Annotated[
     list[str] | None, Option("--timestamps", metavar="A,B", help="Columns of dates or times.")
 ]
+VectorColumns = Annotated[
+    list[str] | None, Option("--vector-columns", metavar="A,B", help="Columns of float vectors.")
+]
 Sequence = Annotated[
     list[str] | None,
     Option("--sequence", metavar="HISTORY=ITEM", help="An ordered list of a column's ids."),

@@ -1,6 +1,7 @@
 """Settings for reading and encoding a log."""
 
 import codecs
+import os
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
@@ -16,12 +17,12 @@ Group = Annotated[list[str], Field(min_length=1, max_length=3)]
 DurationUnit = Literal["s", "ms", "us", "ns"]
 MaxLength = Annotated[int, Field(ge=1, le=1024)]
 
-FEATURE_ROLES = ("categorical", "numeric", "lists", "timestamps")
+FEATURE_ROLES = ("categorical", "numeric", "lists", "timestamps", "vector_columns")
 ROLES = (*FEATURE_ROLES, "ignore")
 """The keys that list columns. `sequences` is a role too, but maps its columns to others."""
 SIZE_KEYS = ("dim", "collisions")
 """The overrides that shape a table, and have no effect on the encoded rows."""
-DEFAULT_MAX_LENGTH = 50
+DEFAULT_MAX_LENGTH, MAX_VECTOR_LENGTH = 50, 4096
 
 
 class ColumnConfig(Section):
@@ -44,6 +45,27 @@ class ColumnConfig(Section):
     """The width of the table's rows, which are projected to `model.dim`."""
     collisions: int | None = Field(default=None, ge=2, lt=2**31)
     """Makes a quotient-remainder table, in which this many ids share each quotient's row."""
+    vectors: str | None = Field(default=None, min_length=1)
+    """A file of `id` and `embedding`, which the table starts from."""
+    freeze: bool | None = None
+    """Whether the table stays at its `vectors`."""
+    weights: str | None = Field(default=None, min_length=1)
+    """The column of a list's weights, or the mark between each id and its weight, such as `:`."""
+    vector_length: int | None = Field(default=None, ge=1, le=MAX_VECTOR_LENGTH)
+    """How many numbers each of the column's vectors holds."""
+
+    @field_validator("vectors", mode="before")
+    @classmethod
+    def _path_as_text(cls, path: Any) -> Any:
+        return os.fspath(path) if isinstance(path, os.PathLike) else path
+
+    @property
+    def weights_column(self) -> str | None:
+        return self.weights if any(map(str.isalnum, self.weights or "")) else None
+
+    @property
+    def weights_mark(self) -> str | None:
+        return None if self.weights_column else self.weights
 
 
 _NO_OVERRIDES = ColumnConfig()
@@ -81,6 +103,8 @@ class DataConfig(Section):
     """Columns that hold any number of ids each."""
     timestamps: list[str] = []
     """Columns that hold dates and times, or Unix times."""
+    vector_columns: list[str] = []
+    """Columns that hold the same number of floats in each row, such as a text's embedding."""
     sequences: dict[str, str] = {}
     """Ordered lists of ids, each with the column whose table it shares: `{history: item}`."""
     ignore: list[str] = []
@@ -126,7 +150,7 @@ class DataConfig(Section):
     statistics: Literal["auto"] | list[Group] = "auto"
     """Id columns whose counts and click rates are inputs, as in `[[user], [user, item]]`."""
     overrides: dict[str, ColumnConfig] = {}
-    """Exceptions by column, as in `{userId: {min_count: 1}, url: {hash_rows: 100000}}`."""
+    """[Keys by column](data.md#keys-by-column), as in `{userId: {min_count: 1, dim: 8}}`."""
 
     @field_validator("label")
     @classmethod
@@ -199,6 +223,27 @@ class DataConfig(Section):
     def feature_columns(self) -> list[str]:
         """The columns that have a role as the model's inputs."""
         return [name for role in (*FEATURE_ROLES, "sequences") for name in getattr(self, role)]
+
+    def weights_columns(self) -> list[str]:
+        """The columns that hold the weights of a list's ids."""
+        names = (own.weights_column for own in self.overrides.values())
+        return list(dict.fromkeys(filter(None, names)))
+
+    def input_columns(self) -> list[str]:
+        """All that scoring reads."""
+        return self.feature_columns() + self.weights_columns()
+
+    def number_columns(self) -> list[str]:
+        """The column of each number that a row holds: the numeric ones, then the vectors'."""
+        lengths = ((name, self.own(name).vector_length or 0) for name in self.vector_columns)
+        return self.numeric + [name for name, length in lengths for _ in range(length)]
+
+    def weighted_lists(self) -> list[str]:
+        return [name for name in self.lists if self.own(name).weights]
+
+    def pretrained(self) -> list[str]:
+        """The columns whose tables start from a file."""
+        return [name for name, own in self.overrides.items() if own.vectors]
 
     def list_columns(self) -> list[str]:
         """The columns that are read as lists of ids."""

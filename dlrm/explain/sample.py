@@ -6,7 +6,6 @@ import numpy as np
 
 from dlrm.config import DataConfig
 from dlrm.data.encode.parser import Columns, single_tables
-from dlrm.data.encode.rows import gather_runs
 from dlrm.data.rng import draw
 
 MAX_ROWS, MAX_BYTES = 100_000, 256 << 20
@@ -58,13 +57,12 @@ class Sample:
 
         starts, lengths = (take(a, settings.list_columns()) for a in (self._starts, whole.lengths))
         return whole._replace(
-            numbers=take(whole.numbers, settings.numeric),
+            numbers=take(whole.numbers, settings.number_columns()),
             seconds=take(whole.seconds, settings.timestamps),
             ids=take(whole.ids, list(single_tables(settings).values())),
-            lengths=lengths,
-            items=gather_runs(whole.items, starts.ravel(), lengths.ravel()),
             labels=whole.labels[..., rows],
             weights=whole.weights[rows] if len(whole.weights) else whole.weights,
+            **whole.runs(starts, lengths),
         )
 
     def _excess(self) -> float:
@@ -85,6 +83,9 @@ class Sample:
 
 def _joined(blocks: Sequence[Columns]) -> Columns:
     joined = Columns(*(np.concatenate(arrays, axis=-1) for arrays in zip(*blocks, strict=True)))
-    by_table = zip(*(block.by_table()[len(block.ids) :] for block in blocks), strict=True)
-    items = [ids for table in by_table for _, ids in table]
-    return joined._replace(items=np.concatenate([joined.items[:0], *items]))
+
+    def by_column(field: str) -> np.ndarray:
+        columns = zip(*(block.lists(field) for block in blocks), strict=True)
+        return np.concatenate([getattr(joined, field)[:0], *(a for own in columns for a in own)])
+
+    return joined._replace(items=by_column("items"), item_weights=by_column("item_weights"))

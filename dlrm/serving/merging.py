@@ -42,7 +42,7 @@ def merged_table(rows: Sequence[dict[str, Any]], settings: DataConfig) -> pa.Tab
     """None unless each row names every column exactly, and each column's values have one type."""
     columns = {}
     try:
-        for name in settings.feature_columns():
+        for name in settings.input_columns():
             values = [row[name] for row in rows]
             kinds = set(map(type, values)) - {NoneType} or {str}
             if kinds == {list}:

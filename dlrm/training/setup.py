@@ -13,7 +13,7 @@ from dlrm.checkpoint.snapshot import ALL_PARTS
 from dlrm.config import Config, load_config, refuse_unused_keys, resolve_defaults
 from dlrm.config.continuing import inherit
 from dlrm.data import RETRAINING_KEYS, Encoder, Store, is_current, is_store, prepare
-from dlrm.data.read.names import fold
+from dlrm.data.schema.settings import with_sizes
 from dlrm.durable import discard, remove
 from dlrm.errors import DlrmError
 from dlrm.model import NetworkClass, check_network, resolve_precision, with_network
@@ -68,6 +68,11 @@ def set_up(
             raise DlrmError("training.stop_on=user_auc needs the users' column in data.user")
         if saved:
             _check_resumes(saved, config, store)
+        elif not base and store.lacks_vectors:
+            raise DlrmError(
+                f"{store.path} was prepared for a run that already had its pretrained vectors, and "
+                "holds none: add --init-from that run, or train on the raw files"
+            )
     if saved:
         run.forget_damaged_best(saved)
         saved = Checkpoint(saved.path)
@@ -80,10 +85,9 @@ def _resolved(config: Config, store: Store) -> Config:
     """`config` with all that the data decided written into it."""
     encoder = store.encoder
     decided: dict[str, Any] = {f"data.{role}": names for role, names in encoder.roles().items()}
-    stated = {fold(name): name for name in config.data.overrides}
-    for name, sizes in encoder.settings.table_sizes().items():
-        column = stated.get(fold(name), name)
-        decided |= {f"data.overrides.{column}.{key}": size for key, size in sizes.items()}
+    if encoder.settings.table_sizes():
+        sized = with_sizes(config.data, encoder.settings)
+        decided["data.overrides"] = sized.model_dump(exclude_none=True)["overrides"]
     if config.training.init_from and encoder.history:
         decided |= {f"data.{key}": getattr(encoder.settings, key) for key in RETRAINING_KEYS}
     if not (store.valid or config.training.epochs or config.training.max_steps):

@@ -166,7 +166,7 @@ def test_sparks_lists_keep_their_words_and_vectors_are_no_ids(fit, save):
     cities = RANDOM.choice(["[New York, Paris]", "[Paris]", "[]"], ROWS)
     store = fit(save(LOG.assign(cities=cities, vector=[str([p, -p]) for p in LOG.price])))
     assert sorted(vocabulary(store.encoder, "cities")) == ["New York", "Paris"]
-    assert role_of(store, "vector") == "ignore"
+    assert role_of(store, "vector") == "vector_columns"
 
 
 def test_scoring_lists_joined_by_another_mark_is_refused_until_it_is_stated(fit, save):

@@ -33,6 +33,7 @@ def test_movielens_needs_only_its_label(shared, fit):
         "numeric": ["year"],
         "lists": ["genres"],
         "timestamps": ["timestamp"],
+        "vector_columns": [],
         "sequences": {},
         "ignore": [],
     }

@@ -133,6 +133,7 @@ def test_a_stated_role_changes_only_its_column(fit, write):
         "numeric": ["user_id", "price"],
         "lists": ["tags"],
         "timestamps": ["time"],
+        "vector_columns": [],
         "sequences": {},
         "ignore": [],
     }
@@ -157,10 +158,10 @@ def test_binary_ids_are_ids(fit, tmp_path):
 
 
 def test_columns_that_hold_neither_ids_nor_numbers_are_left_out(fit, tmp_path):
-    columns = {"y": [0, 1], "a": ["x", "z"], "vector": np.eye(2) / 3, "about": [{"k": 1}] * 2}
+    columns = {"y": [0, 1], "a": ["x", "z"], "ragged": [[0.5], [0.5, 1]], "about": [{"k": 1}] * 2}
     pq.write_table(pa.table({n: list(c) for n, c in columns.items()}), tmp_path / "log.parquet")
     store = fit(tmp_path / "log.parquet")
-    assert store.encoder.roles()["ignore"] == ["vector", "about"]
+    assert store.encoder.roles()["ignore"] == ["ragged", "about"]
     assert len(store.notes) == 2
 
 

@@ -30,9 +30,10 @@ from dlrm.data.encode.rows import Rows, join_columns
 from dlrm.data.encode.statistics import PRIOR_ROWS, Counts, Group, Statistics
 from dlrm.data.encode.vocabulary import RESERVED_ROWS, IdTable, Vocabularies
 from dlrm.data.manifest import opening, read_manifest, signature, write_manifest
-from dlrm.data.read.names import brief, fold
+from dlrm.data.read.names import brief
 from dlrm.data.read.source import Source
 from dlrm.data.schema.infer import check_overrides, with_date_orders
+from dlrm.data.schema.settings import with_sizes
 from dlrm.data.schema.times import ANY_UNIX_TIME, LEAST_UNIX_TIME
 from dlrm.errors import DlrmError
 from dlrm.notes import log
@@ -47,9 +48,9 @@ _CYCLES = {"hour": (3600, 24, 0), "weekday": (SECONDS_A_DAY, 7, 3)}
 
 
 class Encoder:
-    """Dense values are the numeric columns, the timestamps, then the statistics. Tables are the
-    categorical columns, timestamps' days, numeric buckets, timestamps' buckets, hours, weekdays,
-    then lists. A sequence has no table of its own.
+    """Dense values are the numeric columns, the vectors, the timestamps, then the statistics.
+    Tables are the categorical columns, timestamps' days, numeric buckets, timestamps' buckets,
+    hours, weekdays, then lists. A sequence has no table of its own.
     """
 
     def __init__(
@@ -60,12 +61,16 @@ class Encoder:
         history: History | None,
         statistics: Statistics | None = None,
         tasks: Sequence[Task] = (),
+        weight_scales: Sequence[Scale] = (),
     ) -> None:
         # One binary label has no units to be fitted, and format 1 saved no task.
         self.tasks = stated_tasks(settings.labels, []) if settings.is_one_binary else tuple(tasks)
         self.settings, self.vocabularies, self.history = settings, vocabularies, history
         self.scales, self.statistics = list(scales), statistics
-        numeric, columns = len(settings.numeric), len(settings.numeric + settings.timestamps)
+        self.weight_scales = list(weight_scales)
+        self._weights = {scale.name: Scales([scale]) for scale in weight_scales}
+        numeric = len(settings.number_columns())
+        columns = numeric + len(settings.timestamps)
         self._numbers, self._times = Scales(scales[:numeric]), Scales(scales[numeric:columns])
         self._counted = Scales(scales[columns:])
         self._cycles = [kind for kind in _CYCLES if kind in settings.timestamp_tables]
@@ -97,17 +102,19 @@ class Encoder:
         tables = []
         for name, rows, _, ids_per_bag in self.tables:
             own = self.settings.own(name)
-            tables.append(TableShape(name, rows, ids_per_bag, own.dim, own.collisions or 0))
+            kind = own.dim, own.collisions or 0, bool(own.freeze), bool(own.weights)
+            tables.append(TableShape(name, rows, ids_per_bag, *kind))
         sequences = (SequenceShape(*sequence) for sequence in self.sequences)
         return InputShape(len(self.scales), tuple(tables), tuple(sequences))
 
     def sized_by(self, settings: DataConfig) -> Encoder:
         """With the widths and collisions that `settings` state."""
-        spelling = {fold(name): name for name in self.settings.feature_columns()}
-        sizes = {spelling.get(fold(n), n): own for n, own in settings.table_sizes().items()}
-        check_overrides(sized := self.settings.with_overrides(sizes))
+        check_overrides(sized := with_sizes(self.settings, settings))
+        for name in sized.pretrained():
+            if sized.own(name).dim != (width := self.settings.own(name).dim):
+                raise DlrmError(f"the vectors of {name!r} have {width} values: leave its dim out")
         rest = self.scales, self.vocabularies, self.history, self.statistics, self.tasks
-        return Encoder(sized, *rest)
+        return Encoder(sized, *rest, self.weight_scales)
 
     def roles(self) -> dict[str, Any]:
         """The columns under each role's key in `DataConfig`."""
@@ -120,6 +127,10 @@ class Encoder:
         roles = {"label": self.settings.binary_labels, "regression": numbers, "weight": weight}
         roles |= self.roles()
         roles["sequences"] = [f"{name} (the last {n} of {of})" for name, of, n in self.sequences]
+        own = self.settings.own
+        roles["vectors"] = [f"{n} ({own(n).vector_length} values)" for n in roles["vector_columns"]]
+        roles["vector_columns"] = []
+        roles["weighted"] = [f"{s.name} (in units of {s.spread:.3g})" for s in self.weight_scales]
         if self.statistics:
             roles["statistics"] = ["*".join(group) for group in self.statistics.groups]
         return "\n".join(
@@ -130,7 +141,7 @@ class Encoder:
 
     def encode_rows(self, rows: Any) -> Batch:
         """Rows in memory, in any form that `predict` takes, as one batch."""
-        source = Source.of(rows, self.settings, self.settings.feature_columns())
+        source = Source.of(rows, self.settings, self.settings.input_columns())
         settings = with_date_orders(self.settings, source)
         parser = self._parser if settings is self.settings else Parser(settings, labelled=False)
         spelling = source.match(parser.wanted)
@@ -160,7 +171,8 @@ class Encoder:
         if self.statistics:
             dense.append(self._counted.dense(columns.statistics))
         lengths = columns.lengths[: len(self.settings.lists)]
-        rows = join_columns(dense, ids, lengths, columns.items[: lengths.sum()])
+        item_weights = self._scaled_weights(columns) if self._weights else None
+        rows = join_columns(dense, ids, lengths, columns.items[: lengths.sum()], item_weights)
         labelled = columns.labels.shape[-1] == len(rows.dense)
         weighted = self.settings.weight and len(columns.weights) == len(rows.dense)
         return rows._replace(
@@ -168,6 +180,11 @@ class Encoder:
             weights=columns.weights if weighted else None,
             sequences=self._padded(columns, shared) if self.sequences else (),
         )
+
+    def _scaled_weights(self, columns: Columns) -> np.ndarray:
+        lists = zip(self.settings.lists, columns.lists("item_weights"), strict=False)
+        scales = self._weights
+        return np.concatenate([scales[n].dense(w[None])[0] if n in scales else w for n, w in lists])
 
     def _padded(self, columns: Columns, shared: Collection[str]) -> tuple[np.ndarray, ...]:
         from dlrm.kernels.ids import pad_left
@@ -195,7 +212,15 @@ class Encoder:
         def layout(encoder: Encoder) -> list[Any]:
             sizes = [table.hashed and table.rows for table in encoder.vocabularies.tables]
             names = [table.name for table in encoder.tables]
-            return [encoder.scales, names, sizes, encoder._fitted_tasks(), encoder.sequences]
+            frozen = [encoder.settings.own(name).freeze for name in names]
+            return [
+                encoder.scales,
+                names,
+                sizes,
+                frozen,
+                encoder._fitted_tasks(),
+                encoder._list_facts(),
+            ]
 
         def keeps_rows(table: int) -> bool:
             old, new = (encoder.vocabularies.entries(table).keys for encoder in (base, self))
@@ -216,8 +241,11 @@ class Encoder:
     def digest(self) -> bytes:
         """Of what was fitted, and not of how the files were read."""
         facts = [self.scales, self.tables, self.settings.negative_rate, *self._fitted_tasks()]
-        fitted = json.dumps(facts + self.sequences).encode()
+        fitted = json.dumps(facts + self._list_facts()).encode()
         return hashlib.sha256(fitted + self.vocabularies.arrays["keys"].tobytes()).digest()
+
+    def _list_facts(self) -> list[Any]:
+        return [*self.sequences, *self.weight_scales]
 
     def _fitted_tasks(self) -> Sequence[Task]:
         return () if self.settings.is_one_binary else self.tasks
@@ -241,6 +269,7 @@ class Encoder:
         content = {
             "settings": self.settings.model_dump(mode="json"),
             "dense": [scale._asdict() for scale in self.scales],
+            "weights": [scale._asdict() for scale in self.weight_scales],
             "id_tables": [table._asdict() for table in self.vocabularies.tables],
             "history": history,
             "click_rate": self.statistics and self.statistics.rate,
@@ -273,7 +302,9 @@ class Encoder:
                 statistics = Statistics(groups, settings.categorical, content["click_rate"], counts)
             tables = [IdTable(**table) for table in content["id_tables"]]
             tasks = [Task(**task) for task in content.get("tasks", [])]
-            return cls(settings, scales, Vocabularies(tables, arrays), history, statistics, tasks)
+            weights = [Scale(**scale) for scale in content.get("weights", [])]
+            vocabularies = Vocabularies(tables, arrays)
+            return cls(settings, scales, vocabularies, history, statistics, tasks, weights)
 
     def export(self, folder: Path) -> None:
         """Writes JSON and Parquet from which encoding can be redone without this package."""
@@ -300,6 +331,15 @@ class Encoder:
             "dense": [scale._asdict() for scale in self.scales],
             "tables": tables,
         }
+        own = self.settings.own
+        if vectors := self.settings.vector_columns:
+            content["vectors"] = {name: own(name).vector_length for name in vectors}
+        if self.weight_scales:
+            content["weights"] = [
+                {"column": own(s.name).weights_column, "mark": own(s.name).weights_mark}
+                | s._asdict()
+                for s in self.weight_scales
+            ]
         if self.sequences:
             content["sequences"] = [sequence._asdict() for sequence in self.shape.sequences]
         if self.statistics:

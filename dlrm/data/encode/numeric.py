@@ -8,6 +8,7 @@ import numpy as np
 from dlrm.config.data import Transform
 
 _LARGEST = float(np.finfo(np.float32).max)
+_USUAL_WEIGHT = 0.9
 _LIMITS: dict[Transform, float] = {"log": 10.0, "standard": 10.0, "criteo": 100.0, "none": 1e6}
 
 
@@ -42,6 +43,16 @@ def fit_scale(
         scale = scale._replace(limit=min(round(reach, 3), scale.limit))
     # Rounded, so that hosts whose logarithms differ in the last bit fit the same encoder.
     return scale._replace(center=float(f"{squeezed.mean():.12g}"), spread=float(f"{spread:.9g}"))
+
+
+def fit_weight_scale(name: str, weights: np.ndarray, transform: Transform) -> Scale:
+    """For a list's weights, which keep their zero. A few huge ones must not shrink all others."""
+    scale = Scale(name, transform, limit=_LIMITS[transform])
+    sizes = np.abs(weights[weights != 0]).astype(np.float64)
+    if transform in ("criteo", "none") or not len(sizes):
+        return scale
+    usual = np.quantile(sizes, _USUAL_WEIGHT, method="higher")
+    return scale._replace(spread=float(f"{np.log1p(usual) if transform == 'log' else usual:.9g}"))
 
 
 class Scales:

@@ -15,6 +15,7 @@ from dlrm.config import DataConfig
 from dlrm.data.encode.rows import gather_runs
 from dlrm.data.read.block import Block, text_schema
 from dlrm.data.schema import column_parsers as cells
+from dlrm.data.schema.number_lists import as_vectors, as_weighted_lists, as_weights
 from dlrm.data.schema.times import as_seconds
 from dlrm.errors import DlrmError
 
@@ -32,7 +33,7 @@ class Columns(NamedTuple):
     """A block's values. Ids are first their keys, then their places in a dictionary or a table."""
 
     numbers: np.ndarray
-    """float32 [numeric columns, rows], NaN where missing."""
+    """float32 [`number_columns`, rows], NaN where missing."""
     seconds: np.ndarray
     """float64 [timestamp columns, rows], NaN where missing."""
     ids: np.ndarray
@@ -48,24 +49,35 @@ class Columns(NamedTuple):
     labels are [labels, rows]. One that is missing is NaN."""
     statistics: np.ndarray
     """float32 [values, rows], once the ids have been looked up."""
+    item_weights: np.ndarray
+    """float32 beside `items` if any list is weighted, and otherwise empty."""
 
     def by_table(self) -> list[tuple[np.ndarray | None, np.ndarray]]:
         """For each of `id_columns`, its bag lengths, where it has them, and its ids."""
         return [*((None, ids) for ids in self.ids), *zip(self.lengths, self.lists(), strict=True)]
 
-    def lists(self) -> list[np.ndarray]:
-        """Each list column's items."""
+    def lists(self, field: str = "items") -> list[np.ndarray]:
+        """Each list column's `items`, or its `item_weights`."""
         ends = list(itertools.accumulate(map(np.sum, self.lengths), initial=0))
-        return [self.items[start:stop] for start, stop in itertools.pairwise(ends)]
+        return [getattr(self, field)[start:stop] for start, stop in itertools.pairwise(ends)]
+
+    def runs(self, starts: np.ndarray, lengths: np.ndarray) -> dict[str, np.ndarray]:
+        """The fields for the lists that begin at these places in `items`."""
+        runs, weights = (starts.ravel(), lengths.ravel()), self.item_weights
+        weights = gather_runs(weights, *runs) if len(weights) else weights
+        return {
+            "lengths": lengths,
+            "items": gather_runs(self.items, *runs),
+            "item_weights": weights,
+        }
 
     def take(self, chosen: np.ndarray) -> "Columns":
         """The rows that the mask marks."""
         rows = np.flatnonzero(chosen)
-        taken = Columns(
-            *(a.take(rows, -1) if a.shape[-1] else a for a in self._replace(items=chosen))
-        )
+        by_row = self._replace(items=chosen, item_weights=chosen)
+        taken = Columns(*(a.take(rows, -1) if a.shape[-1] else a for a in by_row))
         starts = (self.lengths.cumsum().reshape(self.lengths.shape) - self.lengths)[:, rows]
-        return taken._replace(items=gather_runs(self.items, starts.ravel(), taken.lengths.ravel()))
+        return taken._replace(**self.runs(starts, taken.lengths))
 
     def renumbered(self, renumber: Callable[[int, np.ndarray, np.ndarray], object]) -> "Columns":
         """With other ids, which `renumber(table, ids, out)` writes."""
@@ -115,6 +127,21 @@ class Parsed(NamedTuple):
         )
 
 
+class _Bags(NamedTuple):
+    """One list column."""
+
+    lengths: np.ndarray
+    keys: np.ndarray
+    text: pa.Array
+    weights: np.ndarray | None
+
+    def only(self, kept: np.ndarray) -> "_Bags":
+        """With the items that the mask marks."""
+        lengths = self.lengths - cells.count_by_row(~kept, self.lengths)
+        weights = None if self.weights is None else self.weights[kept]
+        return _Bags(lengths, self.keys[kept], self.text.filter(kept), weights)
+
+
 class _BadColumnError(Exception):
     def __init__(self, column: str, mask: np.ndarray, problem: str) -> None:
         self.column, self.mask, self.problem = column, mask, problem
@@ -143,10 +170,11 @@ class Parser:
         self.labels = settings.labels if labelled else []
         self.weight = settings.weight if labelled else None
         self.user = settings.user if with_users else None
-        named = [*self.labels, self.weight, *settings.feature_columns(), self.user]
+        named = [*self.labels, self.weight, *settings.input_columns(), self.user]
         self.wanted = list(dict.fromkeys(filter(None, named)))
         self._own = {name: settings.for_column(name) for name in settings.feature_columns()}
         self._as_ids = cells.as_hex if settings.hex_ids else cells.as_text
+        self._is_weighted = bool(settings.weighted_lists())
         self._negatives = {name: set[float]() for name in self.labels}
 
     def parse(
@@ -190,7 +218,11 @@ class Parser:
                         f"{found}. To skip such rows, set data.skip_bad_rows=true"
                     ) from None
                 problem, is_bad[rows[bad.mask]] = problem or found, True
-                arrays[bad.column] = array.take(pa.array(np.arange(len(rows)), mask=bad.mask))
+                others = pa.array(np.arange(len(rows)), mask=bad.mask)
+                for name in filter(
+                    None, [bad.column, self.settings.own(bad.column).weights_column]
+                ):
+                    arrays[name] = arrays[name].take(others)
 
     def _convert(
         self, arrays: Mapping[str, pa.Array], rows: int, decimal: str
@@ -227,6 +259,10 @@ class Parser:
         weighed = [self.weight] if self.weight else []
         weights = next(each(weighed, lambda n: lambda a: _weights(as_numbers(n)(a))), _NOT_READ)
         numbers = matrix(settings.numeric, joined(settings.numeric, as_numbers), np.float32)
+        if names := settings.vector_columns:
+            sizes = {name: settings.own(name).vector_length or 0 for name in names}
+            vectors = each(names, lambda name: functools.partial(as_vectors, length=sizes[name]))
+            numbers = np.ascontiguousarray(np.vstack([numbers, *vectors]))
         times = each(settings.timestamps, lambda n: functools.partial(as_seconds, settings=own[n]))
         seconds = matrix(settings.timestamps, times, np.float64)
         as_ids = self._as_ids
@@ -235,14 +271,19 @@ class Parser:
             singles.append(_calendar_days(seconds.ravel()))
         names = list(single_tables(settings))
         keys, text = _blaming(names, _hash, pa.concat_arrays(singles))
-        bags = list(each(settings.list_columns(), lambda n: functools.partial(self._bags, n)))
-        lengths = np.array([bag[0] for bag in bags], np.int32).reshape(len(bags), rows)
-        items = np.concatenate([keys[:0], *(bag[1] for bag in bags)])
+        bags = list(
+            each(settings.list_columns(), lambda n: functools.partial(self._bags, n, arrays))
+        )
+        lengths = np.array([bag.lengths for bag in bags], np.int32).reshape(len(bags), rows)
+        items = np.concatenate([keys[:0], *(bag.keys for bag in bags)])
+        item_weights = _item_weights(bags) if self._is_weighted else _NOT_READ
         ids = keys.reshape(len(names), rows)
         users = each([self.user] if self.user else [], lambda _: lambda a: _hash(as_ids(a))[0])
         about_rows = labels, weights, next(users, keys[:0]).view(np.int64)
-        columns = Columns(numbers, seconds, ids, lengths, items, *about_rows, numbers[:0])
-        return columns, [text, *(bag[2] for bag in bags)]
+        columns = Columns(
+            numbers, seconds, ids, lengths, items, *about_rows, numbers[:0], item_weights
+        )
+        return columns, [text, *(bag.text for bag in bags)]
 
     def _classes(self, name: str, column: pa.Array) -> np.ndarray:
         labels = cells.as_labels(column, self.settings.positive)
@@ -256,27 +297,50 @@ class Parser:
             )
         return np.maximum(labels, 0)
 
-    def _bags(self, name: str, column: pa.Array) -> tuple[np.ndarray, np.ndarray, pa.Array]:
-        """Each row's length, and the items' keys and text."""
-        marks = self._own[name].list_separator, self.settings.list_separator
-        lengths, items = cells.as_lists(column, *marks)
-        is_sequence = name in self.settings.sequences
-
-        def count_by_row(mask: np.ndarray) -> np.ndarray:
-            owners = np.searchsorted(np.cumsum(lengths), np.flatnonzero(mask), side="right")
-            return np.bincount(owners, minlength=len(lengths)).astype(np.int32)
-
-        try:
+    def _bags(self, name: str, arrays: Mapping[str, pa.Array], column: pa.Array) -> _Bags:
+        settings, own, weights = self.settings, self.settings.own(name), None
+        marks = self._own[name].list_separator, settings.list_separator
+        if own.weights_mark:
+            lengths, items, weights = as_weighted_lists(column, own.weights_mark, *marks)
+        else:
+            lengths, items = cells.as_lists(column, *marks)
+        is_sequence = name in settings.sequences
+        with cells.blaming_rows(lengths):
             keys, text = _hash((self._as_ids if is_sequence else cells.as_text)(items))
-        except cells.BadCellsError as bad:
-            raise cells.BadCellsError(count_by_row(bad.mask) > 0, bad.problem) from None
-        if not (filled := keys != 0).all():
-            lengths, keys, text = lengths - count_by_row(~filled), keys[filled], text.filter(filled)
-        most = self.settings.length_of(name) if is_sequence else len(keys)
-        if lengths.max(initial=0) > most:
-            latest = lengths.cumsum().repeat(lengths) - np.arange(len(keys)) <= most
-            return np.minimum(lengths, most), keys[latest], text.filter(latest)
-        return lengths, keys, text
+        if other := own.weights_column:
+            read = functools.partial(as_weights, separator=marks[0])
+            weights = _aligned(
+                name, lengths, keys != 0, other, *_blaming([other], read, arrays[other])
+            )
+        bags = _Bags(lengths, keys, text, weights)
+        bags = bags if (filled := keys != 0).all() else bags.only(filled)
+        if is_sequence and bags.lengths.max(initial=0) > (most := settings.length_of(name)):
+            ends = bags.lengths.cumsum().repeat(bags.lengths)
+            return bags.only(ends - np.arange(len(ends)) <= most)
+        return bags
+
+
+def _aligned(
+    name: str,
+    lengths: np.ndarray,
+    filled: np.ndarray,
+    other: str,
+    counts: np.ndarray,
+    weights: np.ndarray,
+) -> np.ndarray:
+    """A weight for each item, from the `other` column's lists. An empty item need not have one."""
+    ids = cells.count_by_row(filled, lengths)
+    cells.refuse(counts < ids, f"has more ids than {other!r} has weights")
+    if (surplus := (counts != ids) & (counts != lengths)).any():
+        raise _BadColumnError(other, surplus, f"has more weights than {name!r} has ids")
+    aligned = np.zeros(len(filled), np.float32)
+    aligned[filled | (counts == lengths).repeat(lengths)] = weights
+    return aligned
+
+
+def _item_weights(lists: Sequence[_Bags]) -> np.ndarray:
+    each = (np.ones(len(own.keys)) if own.weights is None else own.weights for own in lists)
+    return np.concatenate(list(each), dtype=np.float32)
 
 
 def _lone(column: pa.ChunkedArray) -> pa.Array | None:

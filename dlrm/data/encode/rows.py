@@ -26,6 +26,8 @@ class Rows(NamedTuple):
     weights: np.ndarray | None = None
     users: np.ndarray | None = None
     """int64 [rows], in validation rows where `data.user` is set: a hash of each row's user."""
+    id_weights: np.ndarray | None = None
+    """float32, beside `ids`, where a list is weighted."""
     sequences: tuple[np.ndarray, ...] = ()
     """As in `Batch`. One that all rows share has one row, and only `take` cannot bear that."""
 
@@ -64,11 +66,13 @@ class Rows(NamedTuple):
             for array in (self.dense, self.lengths, self.labels, self.weights, self.users)
         )
         assert dense is not None
-        rest = labels, weights, users, tuple(array.take(rows, axis=0) for array in self.sequences)
+        rest, sequences = (labels, weights, users), tuple(a.take(rows, 0) for a in self.sequences)
         if lengths is None or self.starts is None:
-            return Rows(dense, self.ids.take(rows, axis=0), None, None, *rest)
-        ids = gather_runs(self.ids, self.starts[rows], sizes := lengths.sum(axis=1))
-        return Rows(dense, ids, lengths, sizes.cumsum() - sizes, *rest)
+            return Rows(dense, self.ids.take(rows, axis=0), None, None, *rest, None, sequences)
+        runs = self.starts[rows], (sizes := lengths.sum(axis=1))
+        ids = gather_runs(self.ids, *runs)
+        id_weights = None if self.id_weights is None else gather_runs(self.id_weights, *runs)
+        return Rows(dense, ids, lengths, sizes.cumsum() - sizes, *rest, id_weights, sequences)
 
     def batch(self, start: int = 0, stop: int | None = None) -> Batch:
         """A view of consecutive rows."""
@@ -77,18 +81,21 @@ class Rows(NamedTuple):
         from dlrm.batch import Batch
 
         span, offsets = slice(start, stop), None
-        ids = self.ids[span]
+        of_ids = span
         if self.lengths is not None and self.starts is not None:
             offsets = np.zeros(self.lengths[span].size + 1, np.int64)
             np.cumsum(self.lengths[span], out=offsets[1:])
-            ids = self.ids[self.starts[span][:1].sum() :][: offsets[-1]]
+            first = self.starts[span][:1].sum()
+            of_ids = slice(first, first + offsets[-1])
+        id_weights = None if self.id_weights is None else torch.from_numpy(self.id_weights[of_ids])
         labels, weights = (a if a is None else a[span] for a in (self.labels, self.weights))
         optional = (a if a is None else torch.from_numpy(a) for a in (offsets, labels, weights))
         sequences = (a[span] if len(a) == len(self.dense) else a for a in self.sequences)
         return Batch(
             torch.from_numpy(self.dense[span]),
-            torch.from_numpy(ids),
+            torch.from_numpy(self.ids[of_ids]),
             *optional,
+            id_weights=id_weights,
             sequences=tuple(map(torch.from_numpy, sequences)),
         )
 
@@ -98,8 +105,9 @@ def join_columns(
     singles: Sequence[np.ndarray],
     bag_lengths: np.ndarray,
     items: np.ndarray,
+    item_weights: np.ndarray | None = None,
 ) -> Rows:
-    """Rows from groups of [columns, rows], and from the list columns' lengths and ids."""
+    """Rows from groups of [columns, rows], and from the list columns' lengths, ids and weights."""
     values, ids = _transposed(dense, np.float32), _transposed(singles, np.int32)
     if not len(bag_lengths):
         return Rows(values, ids)
@@ -107,8 +115,12 @@ def join_columns(
     lengths = np.hstack([np.ones((rows, width), np.int32), bag_lengths.T])
     sizes = np.vstack([np.full(rows, width), bag_lengths], dtype=np.int64)
     starts = sizes.cumsum().reshape(sizes.shape) - sizes
-    flat = gather_runs(np.append(ids, items), starts.T.ravel(), sizes.T.ravel())
-    return Rows(values, flat, lengths, _starts(lengths))
+    runs = starts.T.ravel(), sizes.T.ravel()
+    joined = Rows(values, gather_runs(np.append(ids, items), *runs), lengths, _starts(lengths))
+    if item_weights is None:
+        return joined
+    weights = np.append(np.ones(ids.size, np.float32), item_weights)
+    return joined._replace(id_weights=gather_runs(weights, *runs))
 
 
 def _transposed(groups: Sequence[np.ndarray], dtype: type) -> np.ndarray:

@@ -78,7 +78,7 @@ class Scan:
         self.id_counts: dict[str, IdCount] = {}
         settings = for_scanning(encoder.settings, settings)
         label = settings.labels * labelled
-        self.source = Source.of(source, settings, [*settings.feature_columns(), *keep, *label])
+        self.source = Source.of(source, settings, [*settings.input_columns(), *keep, *label])
         if settings.weight and fold(settings.weight) not in map(fold, self.source.columns):
             settings = settings.model_copy(update={"weight": None})
         self._parser = Parser(with_date_orders(settings, self.source), labelled)

@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
+from numbers import Real
 from types import NoneType
 from typing import Any
 
@@ -13,6 +14,9 @@ import pyarrow.compute as pc
 from dlrm.config import DataConfig
 from dlrm.data.read.names import fold, replaced_columns
 from dlrm.errors import DlrmError
+
+WEIGHT_NAME = re.compile(r"(?i).*(weight|score|value|count)s?|w")
+"""Of the field that holds the weight, in a record of an id and its weight."""
 
 _BAGS = (list, tuple, np.ndarray, Set)
 _ARROW_TYPES = {str: pa.string(), int: pa.int64(), float: pa.float64()}
@@ -64,7 +68,7 @@ def merge_spellings(table: pa.Table) -> pa.Table:
 
 def _from_rows(rows: Sequence[Mapping[Any, Any]], settings: DataConfig) -> pa.Table:
     layouts = dict.fromkeys(map(tuple, rows))
-    names = dict.fromkeys(name for keys in layouts or [settings.feature_columns()] for name in keys)
+    names = dict.fromkeys(name for keys in layouts or [settings.input_columns()] for name in keys)
     cells = [row.get(name) for name in names for row in rows] if len(rows) < _FEW_ROWS else [()]
     # A request's cost is in its calls, so its cells become one array. `hex_ids` needs their types.
     if all(map(_is_spelled_as_by_arrow, cells)) and not settings.hex_ids:
@@ -76,7 +80,7 @@ def _from_rows(rows: Sequence[Mapping[Any, Any]], settings: DataConfig) -> pa.Ta
     if len(layouts) < 2:
         return table
     # A key that a row lacks is a missing value, unless some other key stands in its place.
-    headers, used = [tuple(map(str, keys)) for keys in layouts], settings.feature_columns()
+    headers, used = [tuple(map(str, keys)) for keys in layouts], settings.input_columns()
     for _, absent, instead in replaced_columns(headers, used, used):
         raise DlrmError(
             f"a row has no {absent!r}, but has {instead!r} instead. Rename the key, or give "
@@ -93,9 +97,13 @@ def _is_spelled_as_by_arrow(value: object) -> bool:
 
 
 def _from_columns(columns: Mapping[Any, Any], settings: DataConfig) -> pa.Table:
-    lists = {fold(name) for name in settings.list_columns()}
-    sequences = {fold(name) for name in settings.sequences}
-    varying = {name: values for name, values in columns.items() if not _is_scalar(values)}
+    lists = {*map(fold, settings.list_columns() + _number_lists(settings))}
+    sequences, maps = {*map(fold, settings.sequences)}, _maps(settings)
+    varying = {
+        name: values
+        for name, values in columns.items()
+        if not _is_scalar(values) and not (fold(str(name)) in maps and _is_map(values))
+    }
     if all(fold(str(n)) in lists and _is_bag(str(n), v, settings) for n, v in varying.items()):
         return _from_rows([columns], settings)
     # pandas' `to_dict()` keys each column by the frame's index.
@@ -105,14 +113,16 @@ def _from_columns(columns: Mapping[Any, Any], settings: DataConfig) -> pa.Table:
         raise DlrmError("the Series have one index in different orders: pass a DataFrame of them")
     arrays, lengths = {}, {}
     for name, values in columns.items():
-        if isinstance(values, Mapping):
+        if isinstance(values, Mapping) and name in varying:
             values = [values.get(key) for key in index]
         elif isinstance(values, Set) and fold(str(name)) not in lists - sequences:
             raise DlrmError(f"{name!r} is a set, which has no order to give scores in: use a list")
-        elif fold(str(name)) in sequences and _is_one_sequence(str(name), values, settings):
+        elif (fold(str(name)) in sequences and _is_one_sequence(str(name), values, settings)) or (
+            fold(str(name)) in maps and isinstance(values, _BAGS) and any(map(_is_record, values))
+        ):
             raise DlrmError(
-                f"{name!r} is a flat list of ids. One history for every row is written "
-                "[[1, 2, 3]], and a history for each row [[1], [2], [3]]"
+                f"{name!r} is a flat list of ids. One list for every row is written "
+                "[[1, 2, 3]], and a list for each row [[1], [2], [3]]"
             )
         is_lone = name not in varying or isinstance(values, Set)
         array = arrays[str(name)] = _column(str(name), [values] if is_lone else values, settings)
@@ -143,6 +153,28 @@ def _is_one_sequence(name: str, values: Any, settings: DataConfig) -> bool:
     return _is_bag(name, values, settings) and len(values) > 1 and all(map(spell, values))
 
 
+def _number_lists(settings: DataConfig) -> list[str]:
+    return settings.vector_columns + settings.weights_columns()
+
+
+def _maps(settings: DataConfig) -> set[str]:
+    """The folded names of the lists that hold their own weights."""
+    return {fold(name) for name, own in settings.overrides.items() if own.weights_mark}
+
+
+def _is_map(value: Any) -> bool:
+    """From ids to weights. A column that is keyed by its frame's index holds no numbers."""
+    if not isinstance(value, Mapping):
+        return False
+    return all(isinstance(weight, Real) and not _is_missing(weight) for weight in value.values())
+
+
+def _is_record(item: Any) -> bool:
+    """Such as `{"id": 7, "weight": 0.5}`."""
+    is_pair = isinstance(item, Mapping) and len(item) == 2
+    return is_pair and sum(bool(WEIGHT_NAME.fullmatch(str(key))) for key in item) == 1
+
+
 def _is_scalar(value: Any) -> bool:
     return (
         isinstance(value, str | bytes)
@@ -157,7 +189,7 @@ def _is_bag(name: str, values: Any, settings: DataConfig) -> bool:
     return isinstance(values, _BAGS) and all(
         not any(mark in item for mark in marks) and not item.startswith("[")
         if isinstance(item, str)
-        else _is_scalar(item)
+        else _is_scalar(item) or _is_record(item)
         for item in values
     )
 
@@ -179,16 +211,74 @@ def _column(name: str, values: Any, settings: DataConfig) -> pa.Array | pa.Chunk
             return _typed(values, None)
         values = list(values)
     kinds = set(map(type, values)) - {NoneType}
+    is_nested = any(issubclass(kind, (*_BAGS, Mapping)) for kind in kinds)
+    if is_nested and (typed := _with_numbers(name, values, settings)):
+        return typed
     if len(kinds) > 1 or not kinds <= _ARROW_TYPES.keys():
         values = list(map(_plain, values))
         kinds = set(map(type, values)) - {NoneType}
     if any(issubclass(kind, _BAGS) for kind in kinds):
+        if str in kinds and fold(name) in map(fold, _number_lists(settings)):
+            return _spelled(" ".join(map(str, v)) if isinstance(v, _BAGS) else v for v in values)
         marks = "|".join(map(re.escape, _separators(name, settings)))
         bags = (v if isinstance(v, _BAGS) else re.split(marks, spell(v) or "") for v in values)
         return pa.array([list(map(spell, bag)) for bag in bags], pa.list_(pa.string()))
     if len(kinds) > 1:  # Arrow would make them one type, and change some on the way.
         return _spelled(values)
     return _typed(values, _ARROW_TYPES.get(kinds.pop() if kinds else str))
+
+
+def _with_numbers(name: str, values: list[Any], settings: DataConfig) -> pa.Array | None:
+    """Vectors and weighted lists, which keep their types. Other lists become text."""
+    is_weighted = fold(name) in _maps(settings)
+    if fold(name) in map(fold, settings.list_columns()) and not is_weighted:
+        return None
+    bags = [None if _is_scalar(v) and _is_missing(v) else v for v in values]
+    if is_weighted:
+        bags = [list(bag.items()) if isinstance(bag, Mapping) else bag for bag in bags]
+    if not all(isinstance(bag, (*_BAGS, NoneType)) and getattr(bag, "ndim", 1) for bag in bags):
+        return None
+    first = next((item for bag in bags if bag is not None for item in bag), None)
+    if isinstance(first, Mapping | list | tuple):
+        return _pairs([[] if bag is None else bag for bag in bags])
+    if is_weighted or not isinstance(first, Real):
+        return None
+    try:
+        lists = pa.array(bags)
+    except (pa.ArrowException, OverflowError, TypeError):
+        return None
+    items = lists.flatten().to_numpy(zero_copy_only=False)
+    is_wanted = fold(name) in map(fold, _number_lists(settings))
+    return (
+        lists
+        if is_wanted or (items.dtype.kind == "f" and (items > np.floor(items)).any())
+        else None
+    )
+
+
+def _pairs(bags: list[Any]) -> pa.Array | None:
+    """Lists of records, from dicts with the same keys, or from the tuples that pandas has."""
+    items = [
+        dict(zip(("key", "value"), item, strict=True))
+        if isinstance(item, list | tuple) and len(item) == 2
+        else item
+        for bag in bags
+        for item in bag
+    ]
+    if not all(isinstance(item, Mapping) and item.keys() == items[0].keys() for item in items):
+        return None
+    if len(keys := list(items[0])) != 2:
+        return None
+    fields = [_field([item[key] for item in items]) for key in keys]
+    records = pa.StructArray.from_arrays(fields, names=list(map(str, keys)))
+    return pa.ListArray.from_arrays(np.cumsum([0, *map(len, bags)]), records)
+
+
+def _field(values: list[Any]) -> pa.Array:
+    """Whole weights among fractions stay numbers."""
+    if set(map(type, values)) == {int, float}:
+        return _typed(values, pa.float64())
+    return _column("", values, _NO_SETTINGS)
 
 
 def _typed(values: Any, kind: pa.DataType | None) -> pa.Array:

@@ -2,7 +2,8 @@
 
 import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 
 import numpy as np
 import pyarrow as pa
@@ -39,6 +40,21 @@ def refuse(mask: np.ndarray, problem: str) -> None:
         raise BadCellsError(mask, problem)
 
 
+def count_by_row(mask: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    """How many marked items each of the lists has, which lie end to end."""
+    owners = np.searchsorted(np.cumsum(lengths), np.flatnonzero(mask), side="right")
+    return np.bincount(owners, minlength=len(lengths)).astype(np.int32)
+
+
+@contextmanager
+def blaming_rows(lengths: np.ndarray, problem: str = "") -> Iterator[None]:
+    """Turns bad items into the bad lists that hold them."""
+    try:
+        yield
+    except BadCellsError as bad:
+        raise BadCellsError(count_by_row(bad.mask, lengths) > 0, problem or bad.problem) from None
+
+
 def is_list(kind: pa.DataType) -> bool:
     return isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
 
@@ -49,6 +65,8 @@ def plain(column: pa.Array | pa.ChunkedArray) -> pa.Array:
         column = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
     if isinstance(column, pa.ExtensionArray):
         return column.storage
+    if isinstance(column, pa.MapArray):
+        return column.cast(pa.list_(column.type.field(0)))
     if isinstance(column, pa.DictionaryArray):
         return plain(column.dictionary).take(column.indices)
     return column.cast(pa.string()) if isinstance(column, pa.StringViewArray) else column
@@ -75,7 +93,8 @@ def as_text(cells: pa.Array) -> pa.Array:
         cells = pc.if_else(whole, integers, pa.array(values, from_pandas=True).cast(pa.string()))
     elif pa.types.is_nested(cells.type):
         problem = f"is a {cells.type}, not one value. Put the column in data.lists or data.ignore"
-        raise BadCellsError(np.ones(len(cells), bool), problem)
+        refuse(np.ones(len(cells), bool), problem)
+        cells = pa.array([], pa.string())
     elif cells.type != pa.string():
         cells = as_written(cells, "")
     return cells.fill_null("") if cells.null_count else cells
@@ -240,5 +259,5 @@ def as_written(column: pa.Array | pa.ChunkedArray, list_separator: str) -> pa.Ar
         if is_list(cells.type):
             return pc.binary_join(cells.cast(pa.list_(pa.string())), list_separator)
         return cells.cast(pa.string())
-    except (pa.ArrowInvalid, pa.ArrowNotImplementedError):  # Such as bytes that are not text.
+    except (pa.ArrowInvalid, pa.ArrowNotImplementedError, pa.ArrowTypeError):  # Such as records.
         return pa.array(map(spell, cells.to_pylist()), pa.string())

@@ -9,8 +9,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dlrm.config import DataConfig
+from dlrm.config.data import MAX_VECTOR_LENGTH
 from dlrm.data.schema import column_parsers as cells
-from dlrm.data.schema import times
+from dlrm.data.schema import number_lists, times
 
 _LIST_MARKS = ("^", ";", ",", "\x02", "::", "#", "~", "&", "+", "/", "\t", " ")
 _WEAK_MARKS = (":", "_", "-")
@@ -42,6 +43,8 @@ _WHOLE = r"^-?\d+(\.0+)?$"
 _FRACTION = r"^-?\d*\.\d*[1-9]\d*$"
 _GROUPED = r"^-?\d{1,3}([, ]\d{3})*([.,]\d+)?$"
 _DOTTED = r"^\d+(\.\d+){2,}$|^\d+( \d+)+$"
+_VECTOR = r"(?i)^.([-+\d.e,\s]|nan|inf)*.$"
+_VECTORS_SEEN = 1000
 _CLOCK = r"^\d+:\d\d:\d\d$"
 _ISO_TIME = r"^\d{4}-\d\d-\d\d([T ]\d\d:\d\d.*)?$"
 
@@ -81,9 +84,12 @@ class Sample:
         if self._nearly_all("(?i)^(true|false)$"):  # So that 1 and 0 mean the same.
             return Guess("numeric")
         if self._is_bracketed():
-            if self._several(r"\d\.\d*[1-9]") and not self._several(r"['\"]|[a-df-z]"):
-                return Guess("ignore", "is left out: it holds vectors")
-            return Guess("lists")
+            has_words = self._several(r"['\"]|[a-df-z]") and not self._nearly_all(_VECTOR)
+            if has_words or not self._several(r"\d\.\d*[1-9]"):
+                return Guess("lists")
+            if self._several(r"\.\.\.|.\["):
+                return Guess("ignore", "is left out: its vectors are nested, or cut short")
+            return _role_of_vectors(self.values)
         if mark := self.list_mark():
             return Guess("lists", f"is read as lists, joined by {mark!r}")
         thousands = cells.THOUSANDS_POINTS + r"|^[^.]*$"
@@ -239,12 +245,43 @@ class Sample:
 
 
 def role_of_nested(values: pa.Array) -> Guess:
-    if cells.is_list(values.type) and not pa.types.is_nested(values.type.value_type):
-        items = values.flatten()
-        is_float = pa.types.is_floating(items.type)
-        if not is_float or not pc.any(pc.not_equal(items, pc.floor(items))).as_py():
-            return Guess("lists")
-    return Guess("ignore", f"is left out: {values.type} holds neither numbers nor ids")
+    if number_lists.is_spark_vector(values.type):
+        return _role_of_vectors(values)
+    if number_lists.is_weighted_list(values):
+        return Guess("lists")
+    if not cells.is_list(values.type) or pa.types.is_nested(values.type.value_type):
+        return Guess("ignore", f"is left out: {values.type} holds neither numbers nor ids")
+    items = values.flatten()
+    if is_text := pa.types.is_string(items.type):  # As lists of mixed types are read.
+        items = cells.cast_text(items, pa.float64()) or items
+    if not pa.types.is_floating(items.type):
+        return Guess("lists")
+    numbers = cells.as_numbers(items)
+    has_fractions = (numbers > np.floor(numbers)).any()
+    # No list of ids is made of nothing but these.
+    are_flags = np.isin(numbers, (-1, 0, 1)).all() and usual_length(values)[0] > 2
+    guess = _role_of_vectors(values) if has_fractions or are_flags else Guess("lists")
+    return Guess("lists") if guess.role == "ignore" and (is_text or are_flags) else guess
+
+
+def usual_length(vectors: pa.Array) -> tuple[int, bool]:
+    """The commonest length among the first vectors, and whether nearly all have it."""
+    try:
+        lengths = number_lists.vector_lengths(vectors[:_VECTORS_SEEN])
+    except cells.BadCellsError:
+        return 0, False
+    counts = Counter(lengths[lengths > 0].tolist())
+    length, count = counts.most_common(1)[0] if counts else (0, 0)
+    return length, counts.total() - count <= min(max(count // 20, 1), count - 1)
+
+
+def _role_of_vectors(values: pa.Array) -> Guess:
+    length, is_usual = usual_length(values)
+    if not is_usual:
+        return Guess("ignore", "is left out: its lists of numbers have no one length")
+    if length > MAX_VECTOR_LENGTH:
+        return Guess("ignore", f"is left out: its vectors pass {MAX_VECTOR_LENGTH:,} values")
+    return Guess("vector_columns")
 
 
 def _is_time(word: str, time_format: str | None) -> bool:

@@ -9,13 +9,14 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from dlrm.config.data import ROLES, DataConfig
+from dlrm.config.data import MAX_VECTOR_LENGTH, ROLES, DataConfig
 from dlrm.data.read.block import Block
 from dlrm.data.read.csv_dialect import CRITEO_CATEGORICAL, CRITEO_COLUMNS, CRITEO_NUMERIC
 from dlrm.data.read.names import brief, fold
 from dlrm.data.read.source import Source
 from dlrm.data.schema import column_parsers as cells
-from dlrm.data.schema.guess import Guess, Sample, role_of_nested
+from dlrm.data.schema.guess import Guess, Sample, role_of_nested, usual_length
+from dlrm.data.schema.number_lists import is_weighted_list, without_weights
 from dlrm.data.schema.times import find_date_order
 from dlrm.errors import DlrmError
 
@@ -25,7 +26,7 @@ ALL_DIFFERENT = "is left out: it has a different value in each row"
 _SAMPLE_ROWS, _SAMPLE_CELLS, _LEAST_VALUES = 50_000, 2_000_000, 20
 _PANDAS_INDEX = re.compile(r"__index_level_\d+__|Unnamed: 0(\.\d+)*")
 _ROLES_OF_KEYS = {
-    "numeric_transform": ("numeric", "timestamps"),
+    "numeric_transform": ("numeric", "timestamps", "vector_columns", "weighted lists"),
     "numeric_buckets": ("numeric", "timestamps"),
     "missing": ("numeric", "timestamps"),
     "duration_unit": ("numeric",),
@@ -33,9 +34,9 @@ _ROLES_OF_KEYS = {
     "list_separator": ("lists", "sequences"),
     "max_length": ("sequences",),
     "leak_check": ("sequences",),
-    "dim": ("categorical", "lists"),
-    "collisions": ("categorical", "lists"),
-}
+    "vector_length": ("vector_columns",),
+    "weights": ("lists",),
+} | dict.fromkeys(("dim", "collisions", "vectors", "freeze"), ("categorical", "lists"))
 _ID_ROLES, _ALL_ROLES = ("categorical", "lists", "timestamps"), (*ROLES, "sequences")
 
 
@@ -60,13 +61,16 @@ class SchemaMismatch(Exception):
 
 
 def stated_columns(settings: DataConfig) -> list[str]:
-    named = [*settings.labels, settings.weight, *settings.feature_columns(), *settings.ignore]
+    named = [*settings.labels, settings.weight, *settings.input_columns(), *settings.ignore]
     return [name for name in named if name is not None]
 
 
 class Inference:
-    def __init__(self, settings: DataConfig, source: Source, all_hashed: bool) -> None:
-        self._source, self._all_hashed = source, all_hashed
+    def __init__(
+        self, settings: DataConfig, source: Source, all_hashed: bool, resumed: DataConfig | None
+    ) -> None:
+        """`resumed` are the settings that were found for a run that is to go on."""
+        self._source, self._all_hashed, self._resumed = source, all_hashed, resumed
         self._settings = settings = _with_stated_roles(settings, source)
         self._roles = {name: role for role in _ALL_ROLES for name in getattr(settings, role)}
         stated = set(stated_columns(settings))
@@ -84,10 +88,10 @@ class Inference:
             }
         )
         _check_sequences(settings)
-        check_overrides(settings)
         settings = settings.with_overrides({n: found.reading for n, found in self._found.items()})
+        check_overrides(settings)
         notes = [f"{n} {found.guess.note}" for n, found in self._found.items() if found.guess.note]
-        notes += self._source.notes(settings.feature_columns())
+        notes += self._source.notes(settings.input_columns())
         different = [name for name, found in self._found.items() if found.all_different]
         different += _constant_columns(self._source, settings.feature_columns())
         return Schema(with_date_orders(settings, self._source), self._guessed, notes, different)
@@ -105,8 +109,37 @@ class Inference:
 
     def _examine(self, name: str, values: pa.Array) -> "_Found":
         stated = Guess(self._roles[name]) if name in self._roles else None
+        found = self._examine_as(stated, name, values)
+        # A run from before vectors and weights were read goes on without them.
+        if self._resumed and not stated and found.reading.keys() & {"vector_length", "weights"}:
+            found = self._examine_as(Guess(_role_of(name, self._resumed)), name, values)
+        return found
+
+    def _examine_as(self, stated: Guess | None, name: str, values: pa.Array) -> "_Found":
+        own = self._settings.own(name)
+        stated = stated or (Guess("lists") if own.weights else None)
         if pa.types.is_nested(values.type):
-            return _Found(stated or role_of_nested(values))
+            found = _Found(stated or role_of_nested(values))
+            if found.guess.role == "lists" and is_weighted_list(values) and not own.weights:
+                found.reading = {"weights": ":"}
+        elif stated and stated.role == "vector_columns":
+            found = _Found(stated)
+        else:
+            plain = without_weights(values, own.weights_mark) if own.weights_mark else values
+            found = self._examine_text(stated, name, plain)
+        if found.guess.role == "vector_columns":
+            found.reading = {"vector_length": own.vector_length or self._length(name, values)}
+        return found
+
+    def _length(self, name: str, vectors: pa.Array) -> int:
+        if not 0 < (length := usual_length(vectors)[0]) <= MAX_VECTOR_LENGTH:
+            raise DlrmError(
+                f"{self._source.name}, column {name!r}: a vector takes 1 to "
+                f"{MAX_VECTOR_LENGTH:,} numbers, not {length:,}"
+            )
+        return length
+
+    def _examine_text(self, stated: Guess | None, name: str, values: pa.Array) -> "_Found":
         settings = self._settings.for_column(name)
         if any(map(pa.types.is_duration, self._source.types(name))):
             guess = stated or Guess("numeric")
@@ -148,7 +181,7 @@ class Inference:
 
 def wanted_ids(settings: DataConfig) -> set[str]:
     """The columns that a setting takes for ids, even if these look like numbers or never recur."""
-    return {*settings.sequences.values()}
+    return {*settings.sequences.values(), *settings.pretrained()}
 
 
 def _may_be_ids(guess: Guess, sample: Sample) -> bool:
@@ -202,13 +235,20 @@ def _with_stated_roles(settings: DataConfig, source: Source) -> DataConfig:
     pairs = {spelling[name]: spelling[table] for name, table in settings.sequences.items()}
     if features := set(keys["features"]):
         given = {spelling[name] for name in settings.feature_columns()}
+        weights = map(spelling.get, settings.weights_columns())
         if odd := sorted(
-            (given - features) | (features & stated.keys() - given - {*keys["ignore"]})
+            (given - features) | (features & stated.keys() - given - {*keys["ignore"], *weights})
         ):
             raise DlrmError(f"data.features and the other roles disagree on {brief(odd)}")
         keys["ignore"] += [n for n in source.columns if n not in features and n not in stated]
     for role, names in (("numeric", CRITEO_NUMERIC), ("categorical", CRITEO_CATEGORICAL)) * criteo:
         keys[role] += set(source.match(names).values()) - {*stated, *keys["ignore"]}
+    overrides = {
+        spelling[name]: own.model_copy(update={"weights": spelling[own.weights_column]})
+        if own.weights_column
+        else own
+        for name, own in settings.overrides.items()
+    }
     binary = [spelling[name] for name in settings.binary_labels]
     auto = "criteo" if criteo else "log"
     transform = auto if settings.numeric_transform == "auto" else settings.numeric_transform
@@ -218,7 +258,7 @@ def _with_stated_roles(settings: DataConfig, source: Source) -> DataConfig:
         | {"regression": [spelling[name] for name in settings.regression]}
         | {"sequences": {name: pairs[name] for name in source.columns if name in pairs}}
         | {"weight": settings.weight and spelling[settings.weight]}
-        | {"overrides": {spelling[name]: own for name, own in settings.overrides.items()}}
+        | {"overrides": overrides}
         | {"numeric_transform": transform}
     )
 
@@ -242,14 +282,31 @@ def _check_sequences(settings: DataConfig) -> None:
 def check_overrides(settings: DataConfig) -> None:
     for name, own in settings.overrides.items():
         role = _role_of(name, settings)
+        kinds = {role, "weighted lists"} if own.weights else {role}
         for key in own.model_dump(exclude_none=True):
-            if role not in _ROLES_OF_KEYS.get(key, _ID_ROLES):
+            if kinds.isdisjoint(_ROLES_OF_KEYS.get(key, _ID_ROLES)):
                 raise DlrmError(
                     f"data.overrides sets {key} for {name!r}, which has no effect on a column "
                     f"in data.{role}"
                 )
             if key in ("min_count", "max_ids") and settings.for_column(name).hash_rows:
                 raise DlrmError(f"data.overrides sets {key} for {name!r}, which is hashed")
+        _check_vectors(name, settings)
+
+
+def _check_vectors(name: str, settings: DataConfig) -> None:
+    own = settings.own(name)
+    for is_wrong, problem in (
+        (own.freeze and not own.vectors, "freeze, but no file of vectors to stay at"),
+        (own.freeze and (own.min_count or own.max_ids), "freeze, so that no cut of ids acts"),
+        (own.vectors and own.collisions, "vectors and collisions, which exclude each other"),
+        (
+            own.vectors and settings.for_column(name).hash_rows,
+            "vectors, which a hashed table cannot hold: set its hash_rows to 0",
+        ),
+    ):
+        if is_wrong:
+            raise DlrmError(f"for {name!r}, data.overrides sets {problem}")
 
 
 def _constant_columns(source: Source, names: list[str]) -> list[str]:
@@ -284,8 +341,13 @@ def _sample(source: Source, names: list[str]) -> tuple[dict[str, pa.Array], Coun
 def _joined(sample: pa.Array, more: pa.ChunkedArray) -> pa.Array:
     """A sample with more cells as text, less the empty ones. Nested values stay as they are."""
     column = cells.plain(more)
-    if pa.types.is_nested(sample.type) or pa.types.is_nested(column.type):
-        return sample if pa.types.is_nested(sample.type) else column
+    if pa.types.is_nested(sample.type) and (len(sample) or not pa.types.is_nested(column.type)):
+        return sample
+    if pa.types.is_nested(column.type):
+        is_list = cells.is_list(column.type)
+        return column.filter(
+            cells.as_lists(column, "", "")[0] > 0 if is_list else column.is_valid()
+        )
     try:
         text = pc.utf8_trim_whitespace(cells.as_text(column))
     except cells.BadCellsError:  # Floats too large to be ids may still be numbers.

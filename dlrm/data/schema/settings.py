@@ -22,7 +22,8 @@ READING_KEYS = (
 )
 _SPLITTING = ("train", "valid", "holdout", "valid_fraction")
 RETRAINING_KEYS = (*READING_KEYS, "weight", "user", "negative_rate", "min_count", "max_ids")
-_LATER_KEYS = {"sequences", "max_length", "leak_check", *SIZE_KEYS}
+_LATER_KEYS = {"sequences", "max_length", "leak_check", "vector_columns", "vector_length"}
+_LATER_KEYS |= {"weights", "vectors", "freeze", *SIZE_KEYS}
 
 
 def for_scanning(fitted: DataConfig, given: DataConfig | None) -> DataConfig:
@@ -54,6 +55,13 @@ def _updated(fitted: DataConfig, given: DataConfig, keys: Sequence[str]) -> Data
     return fitted.model_copy(update=update).with_overrides(
         dict.fromkeys(fitted.overrides, replaced)
     )
+
+
+def with_sizes(settings: DataConfig, other: DataConfig) -> DataConfig:
+    """`settings` with the widths and collisions that `other` states, in their own spelling."""
+    spelling = {fold(name): name for name in [*settings.feature_columns(), *settings.overrides]}
+    sizes = other.table_sizes().items()
+    return settings.with_overrides({spelling.get(fold(name), name): own for name, own in sizes})
 
 
 def signed_keys(settings: DataConfig) -> dict[str, Any]:

@@ -3,14 +3,16 @@
 import threading
 import unicodedata
 from collections import Counter
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
 
 from dlrm.config import DataConfig
+from dlrm.config.data import Transform
 from dlrm.data.encode.encoder import Encoder
 from dlrm.data.encode.history import History
-from dlrm.data.encode.numeric import Scale, fit_scale
+from dlrm.data.encode.numeric import Scale, fit_scale, fit_weight_scale
 from dlrm.data.encode.parser import Columns, id_columns, id_tables
 from dlrm.data.encode.vocabulary import Entries, IdTable, Vocabularies
 from dlrm.data.rng import draw
@@ -46,9 +48,16 @@ class _Table(NamedTuple):
 
 
 def fit_encoders(
-    schema: Schema, spill: Spill, split: Split, base: Encoder | None, history: History
+    schema: Schema,
+    spill: Spill,
+    split: Split,
+    base: Encoder | None,
+    history: History,
+    pretrained: Mapping[str, Entries],
 ) -> Fitted:
+    """The `pretrained` ids of a table take its first rows, in their order."""
     settings = schema.settings
+    given = {n: spill.dictionaries[spill.tables.index(n)].add(*e) for n, e in pretrained.items()}
     census = _Census(settings, spill, split)
     tasks = [label.task(base.tasks[n] if base else None) for n, label in enumerate(census.labels)]
 
@@ -68,12 +77,15 @@ def fit_encoders(
             return _Table(None, [], [f"{name} {ALL_DIFFERENT}"])
         last_seen = base.vocabularies.ages(n) + 1 if base else np.empty(0, np.int32)
         rows, ages = np.arange(len(last_seen)), np.pad(last_seen, (0, len(counts) - len(last_seen)))
-        stages = []
+        stages, notes = [], _compare_spellings(name, seen, name in settings.lists)
+        if name in given:
+            rows = given[name]
+            notes.append(_coverage(name, settings, counts, rows))
         for seen_now in [counts, with_held_out] * (not table.hashed):
             ages[seen_now > 0] = 0
-            rows = _choose(seen.keys, seen_now, ages, rows, settings.for_column(columns[name]))
+            rows = _choose(seen.keys, seen_now, ages, rows, settings, columns[name])
             stages.append((seen.take(rows), ages[rows]))
-        return _Table(table, stages, _compare_spellings(name, seen, name in settings.lists))
+        return _Table(table, stages, notes)
 
     columns = id_tables(settings)
     may_go = schema.guessed.intersection(settings.categorical) - wanted_ids(settings)
@@ -98,6 +110,7 @@ def fit_encoders(
         else None
     )
     scales = base.scales if base else census.scales() + (counted.scales if counted else [])
+    weight_scales = base.weight_scales if base else census.weight_scales()
     history = history.with_run(split.sketch)
     stages = zip(*(each.stages for each in fitted if each.stages), strict=True)
     encoder, *final = (
@@ -108,6 +121,7 @@ def fit_encoders(
             history,
             counted and counted.stages[stage],
             tasks,
+            weight_scales,
         )
         for stage in range(1 + (census.held_out > 0))
     )
@@ -132,18 +146,35 @@ def _compare_spellings(name: str, seen: Entries, are_lists: bool) -> list[str]:
     return []
 
 
+def _coverage(name: str, settings: DataConfig, counts: np.ndarray, given: np.ndarray) -> str:
+    """A note on how much of the training rows the pretrained ids cover."""
+    file = settings.own(name).vectors
+    if not (covered := counts[given].sum()):
+        raise DlrmError(f"{file} has no id in common with the training rows' {name!r}")
+    return f"{name} starts from {file}, which has {covered / counts.sum():.1%} of its training ids"
+
+
 def _choose(
-    keys: np.ndarray, counts: np.ndarray, ages: np.ndarray, known: np.ndarray, settings: DataConfig
+    keys: np.ndarray,
+    counts: np.ndarray,
+    ages: np.ndarray,
+    known: np.ndarray,
+    settings: DataConfig,
+    column: str,
 ) -> np.ndarray:
     """A vocabulary, as places in the dictionary: the known ids, then new ones from the most
-    frequent down. Once it is full, they take the rows of the least recently seen, or the rarest."""
+    frequent down. Once it is full, they take the rows of the least recently seen, or the rarest.
+    No id of a pretrained table loses its row."""
+    own, settings = settings.own(column), settings.for_column(column)
+    if own.freeze:
+        return known
     is_new = counts >= settings.min_count
     is_new[known] = False
     new = np.flatnonzero(is_new)
     new = new[np.lexsort((keys[new], -counts[new]))]
     room = len(new) if settings.max_ids is None else max(settings.max_ids - len(known), 0)
     rows, waiting = np.concatenate([known, new[:room]]), new[room:][: len(known)]
-    if len(waiting):
+    if len(waiting) and not own.vectors:
         stale = np.lexsort((-np.arange(len(known)), counts[known], -ages[known]))[: len(waiting)]
         is_better = counts[waiting] > counts[known[stale]]
         rows[stale[is_better]] = waiting[is_better]
@@ -173,8 +204,9 @@ class _Census:
         """For each table, its ids' counts in the training rows and in the held-out rows."""
         self._tables = np.array([*id_columns(settings).values()])
         self.longest = dict.fromkeys(settings.sequences, 1)
+        self._weights = {name: list[np.ndarray]() for name in settings.weighted_lists()}
         locks = [threading.Lock() for _ in spill.tables]
-        width = max(len(settings.numeric) + len(settings.timestamps), 1)
+        width = max(len(settings.number_columns()) + len(settings.timestamps), 1)
         rate = min(_SAMPLE_ROWS, _SAMPLE_CELLS // width) / split.log.rows
 
         def count(block: tuple[Columns, Fates]) -> tuple[Columns, Fates]:
@@ -196,7 +228,12 @@ class _Census:
                 self.longest[name] = int(lengths.max(initial=self.longest[name]))
             for summary, labels in zip(self.labels, np.atleast_2d(columns.labels), strict=True):
                 summary.add(labels[train], labels[held_out])
-            some = np.flatnonzero(train & (draw(numbers, "statistics") < rate))
+            some = np.flatnonzero(is_sampled := train & (draw(numbers, "statistics") < rate))
+            for name, sample in self._weights.items():
+                n = settings.lists.index(name)
+                sample.append(
+                    columns.lists("item_weights")[n][is_sampled.repeat(columns.lengths[n])]
+                )
             self._sample.append(np.vstack([columns.numbers[:, some], columns.seconds[:, some]]))
 
     def sightings(self, table: int) -> np.ndarray:
@@ -213,16 +250,32 @@ class _Census:
             counts = np.maximum(counts, np.ceil(events).astype(np.int64))
         return counts
 
+    def weight_scales(self) -> list[Scale]:
+        return [
+            fit_weight_scale(name, np.concatenate(sample), self._linear_unless_stated(name))
+            for name, sample in self._weights.items()
+        ]
+
+    def _linear_unless_stated(self, name: str) -> Transform:
+        return self.settings.own(name).numeric_transform or "standard"
+
     def scales(self) -> list[Scale]:
-        scales, settings = [], self.settings
-        columns = np.concatenate(self._sample, axis=1)
-        for name, values in zip(settings.numeric + settings.timestamps, columns, strict=True):
+        scales, settings = list[Scale](), self.settings
+        names = settings.number_columns() + settings.timestamps
+        for n, (name, values) in enumerate(zip(names, np.hstack(self._sample), strict=True)):
+            if name in settings.vector_columns:
+                part, transform = (
+                    f"{name}[{n - names.index(name)}]",
+                    self._linear_unless_stated(name),
+                )
+                scale = fit_scale(part, values, transform, 0, is_time=False)
+                scales.append(scale._replace(whole=False))
+                continue
             own = settings.for_column(name)
             assert own.numeric_transform != "auto"
             transform, buckets = own.numeric_transform, own.numeric_buckets
             if is_time := name in settings.timestamps:
-                stated = settings.overrides.get(name)
-                transform = (stated and stated.numeric_transform) or "standard"
+                transform = self._linear_unless_stated(name)
                 buckets *= "bucket" in settings.timestamp_tables
             if buckets and not own.changed("numeric_buckets") and _are_codes(values):
                 buckets = _MOST_CODES

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from dlrm.config.data import FEATURE_ROLES
 from dlrm.data.rng import draw
 from dlrm.data.schema.infer import Schema
 from dlrm.data.store.spill import Spill
@@ -20,7 +21,6 @@ _FEW_IDS, _LEAST_SHARE_BY_IDS = 20, 0.9
 _SPANS, _STRETCHES = ((0, 1), (0, 0.5), (0.75, 1), (0.9, 1)), 100
 _LEAST_CAUGHT, _LEAST_IN_A_BIN, _MOST_BINS = 20, 4, 64
 _COPY_CORRELATION, _LEAST_COMPARED = 0.999, 100
-_FLAGS = {"timestamps": "--timestamps", "lists": "--lists", "numeric": "--numeric"}
 
 
 class _Trial(NamedTuple):
@@ -50,8 +50,8 @@ def refuse_leaks(schema: Schema, spill: Spill, split: Split) -> None:
                     )
             roles = defaultdict(list)
             for name in leaks:
-                flags = (flag for role, flag in _FLAGS.items() if name in getattr(settings, role))
-                roles[next(flags, "--categorical")].append(name)
+                role = next(role for role in FEATURE_ROLES if name in getattr(settings, role))
+                roles[f"--{role}".replace("_", "-")].append(name)
             keep = " ".join(f"{flag} {','.join(names)}" for flag, names in roles.items())
             raise DlrmError(
                 f"the label {label!r} is given away by {', '.join(leaks)}: on held-out rows, each "
@@ -61,22 +61,27 @@ def refuse_leaks(schema: Schema, spill: Spill, split: Split) -> None:
             )
 
 
+def _rows_a_class(schema: Schema, suspects: list[str]) -> float:
+    cells = sum(schema.settings.own(name).vector_length or 1 for name in suspects)
+    return min(_ROWS_A_CLASS, _CELLS_A_CLASS / cells)
+
+
 def _copies(
     schema: Schema, spill: Spill, split: Split, line: int, suspects: list[str]
 ) -> list[str]:
     """The columns that put the rows in a number's own order, as it does in other units."""
     known = sum(map(len, split.log.labels(line)))
-    rate = min(_ROWS_A_CLASS, _CELLS_A_CLASS / len(suspects)) / max(known, 1)
+    rate = _rows_a_class(schema, suspects) / max(known, 1)
     labels, _, views = _sample(schema, spill, split, line, lambda _: rate)
 
-    def is_copy(name: str) -> bool:
-        ((_, values),) = views[name]
+    def is_copy(values: np.ndarray) -> bool:
         if (present := ~np.isnan(values)).sum() < max(_LEAST_COMPARED, len(values) / 2):
             return False
         ranks = [_ranks(each[present]) for each in (labels, values)]
         return all(map(np.ptp, ranks)) and abs(np.corrcoef(ranks)[0, 1]) > _COPY_CORRELATION
 
-    return [name for name in suspects if name in schema.settings.numeric and is_copy(name)]
+    numbers = set(schema.settings.number_columns())
+    return [n for n in suspects if n in numbers and any(is_copy(values) for _, values in views[n])]
 
 
 def _ranks(values: np.ndarray) -> np.ndarray:
@@ -93,7 +98,7 @@ def _deciding_columns(
         totals += [np.count_nonzero(labels == 0), np.count_nonzero(labels)]
     if not totals.all():
         return []
-    rates = np.minimum(min(_ROWS_A_CLASS, _CELLS_A_CLASS / len(suspects)) / totals, 1)
+    rates = np.minimum(_rows_a_class(schema, suspects) / totals, 1)
     labels, numbers, views = _sample(
         schema, spill, split, line, lambda labels: np.where(labels, rates[1], rates[0])
     )
@@ -138,9 +143,9 @@ def _sample(
     labels = np.concatenate([np.atleast_2d(block.labels)[line] for block in blocks])
     rows, settings = np.arange(len(labels)), schema.settings
     dense = np.hstack([np.vstack([block.numbers, block.seconds]) for block in blocks])
-    views = {
-        n: [(rows, v)] for n, v in zip(settings.numeric + settings.timestamps, dense, strict=True)
-    }
+    views = defaultdict(list)
+    for name, values in zip(settings.number_columns() + settings.timestamps, dense, strict=True):
+        views[name].append((rows, values))
     for table, parts in enumerate(zip(*(block.by_table() for block in blocks), strict=True)):
         name, ids = spill.tables[table], np.concatenate([ids for _, ids in parts])
         if name in settings.lists:

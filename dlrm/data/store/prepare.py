@@ -11,6 +11,7 @@ from dlrm.config.data import SIZE_KEYS
 from dlrm.data.encode.encoder import Encoder
 from dlrm.data.encode.history import History, Overlap, Sketch
 from dlrm.data.encode.parser import id_tables
+from dlrm.data.encode.vocabulary import Entries
 from dlrm.data.manifest import DamagedDataError, read_manifest, signature, write_manifest
 from dlrm.data.read.csv_dialect import CRITEO_COLUMNS
 from dlrm.data.read.files import File, find_files
@@ -28,21 +29,32 @@ from dlrm.data.schema.settings import (
     for_retraining,
     refuse_contradictions,
     signed_keys,
+    with_sizes,
 )
 from dlrm.data.store.fit import Fitted, fit_encoders
 from dlrm.data.store.format_1 import rows_learned
 from dlrm.data.store.leaks import refuse_leaks
+from dlrm.data.store.pretrained import copy_vectors
 from dlrm.data.store.sharing import SharedSpill
 from dlrm.data.store.spill import Log, Spill, version
 from dlrm.data.store.split import Split
-from dlrm.data.store.store import ENCODERS, LOCK, MANIFEST, SPLITS, Store, is_store, seal
+from dlrm.data.store.store import (
+    ENCODERS,
+    LOCK,
+    MANIFEST,
+    PRETRAINED,
+    SPLITS,
+    Store,
+    is_store,
+    seal,
+)
 from dlrm.data.store.writer import write_rows
 from dlrm.durable import locked, remove
 from dlrm.errors import DlrmError
 from dlrm.notes import log
 
 _MOST_NOTES = 20
-_BESIDE_TABLE_ROWS = (*SIZE_KEYS, "max_length", "leak_check")
+_BESIDE_TABLE_ROWS = (*SIZE_KEYS, "max_length", "leak_check", "weights", "vector_length")
 """The overrides that still act where `inputs.table_rows` lays the tables out."""
 
 
@@ -143,7 +155,7 @@ def _check_label_keys(settings: DataConfig) -> None:
 
 
 def _check_dense(inputs: InputsConfig, settings: DataConfig) -> None:
-    found = len(settings.numeric) + len(settings.timestamps)
+    found = len(settings.number_columns()) + len(settings.timestamps)
     if inputs.dense not in (None, found):
         raise DlrmError(
             f"inputs.dense is {inputs.dense}, but the data has {found} numeric or time columns"
@@ -166,6 +178,9 @@ class _Preparation:
             self.settings = for_retraining(base.settings, config.data) if base else config.data
             self._read_each_file_once()
         _check_label_keys(self.settings)
+        # A run that has its weights needs the files of vectors no more.
+        files = [self.settings.own(name).vectors or "" for name in self.settings.pretrained()]
+        self.vectors = find_files(files) if files and not (self.base or resumed) else []
         if config.inputs.table_rows is not None and not self.base:
             keys = ["hash_rows", "overrides", "timestamp_tables", "numeric_buckets"]
             keys += ["max_ids", "min_count"] if self.settings.cuts_vocabularies() else []
@@ -178,7 +193,10 @@ class _Preparation:
 
     def is_done_in(self, out: Path) -> bool:
         with suppress(OSError, ValueError, KeyError, TypeError):
-            return self._signature(self.settings) in read_manifest(out / MANIFEST)["signatures"]
+            return (
+                self._signature(self.settings, self.vectors)
+                in read_manifest(out / MANIFEST)["signatures"]
+            )
         return False
 
     def write(self, out: Path, new_spill: type[Spill]) -> None:
@@ -189,6 +207,7 @@ class _Preparation:
         ):  # Another host may round otherwise.
             chosen = {"statistics": self.resumed.settings.statistics}
             schema = replace(schema, settings=schema.settings.model_copy(update=chosen))
+        schema, pretrained = self._with_vectors(schema, staging := out / f"{PRETRAINED}.new")
         settings, valid = schema.settings, None
         if self.valid:
             needed = [name for name in stated_columns(settings) if name not in settings.ignore]
@@ -203,26 +222,48 @@ class _Preparation:
         encoder, final_encoder, notes, _ = fitted = (
             Fitted(self.format_1, None, [])
             if self.format_1
-            else fit_encoders(schema, spill, split, self.base, history)
+            else fit_encoders(schema, spill, split, self.base, history, pretrained)
         )
         if len(notes := [*schema.notes, *notes]) > _MOST_NOTES:
             notes[_MOST_NOTES:] = [f"and {len(notes) - _MOST_NOTES} more notes on columns"]
         write_manifest(out / MANIFEST, {"unfinished": True})
-        for name in SPLITS + ENCODERS:
+        for name in (*SPLITS, *ENCODERS, PRETRAINED):
             remove(out / name)
+        if self.vectors:
+            staging.rename(out / PRETRAINED)
         for name, each in zip(ENCODERS, filter(None, [encoder, final_encoder]), strict=False):
             each.save(out / name)
         content = write_rows(out, fitted, spill, split)
         notes += train.dropped.notes() + split.notes(content["valid"]["arrays"]["labels"][1][0])
         # A run's saved config states the roles that were guessed, and means this same store.
-        resolved = self.settings.model_copy(update=encoder.roles())
+        resolved = with_sizes(self.settings, encoder.settings).model_copy(update=encoder.roles())
         labels = encoder.settings.model_dump(include={"label", "regression"})
         labelled = resolved.model_copy(update=labels)
-        signatures = list(map(self._signature, (self.settings, resolved, labelled)))
+        forms, vectors = (
+            (self.settings, resolved, labelled),
+            [self.vectors] + [[]] * bool(self.vectors),
+        )
+        signatures = [self._signature(form, files) for files in vectors for form in forms]
         content |= {"notes": self.notes + notes, "base": self.base and self.base.lineage()}
         seal(out, encoder, content | {"signatures": signatures})
         remove(out / "parts")
         shutil.rmtree(out / "shared", ignore_errors=True)  # A helper may still be writing.
+
+    def _with_vectors(self, schema: Schema, folder: Path) -> tuple[Schema, dict[str, Entries]]:
+        """The schema with the pretrained tables' widths, and the ids of their first rows."""
+        remove(folder)
+        settings, ids = schema.settings, {}
+        for number, name in enumerate([] if self.base else settings.pretrained()):
+            if not self.resumed:
+                folder.mkdir(exist_ok=True)
+                ids[name], width = copy_vectors(name, settings, folder / f"{number}.bin")
+                settings = settings.with_overrides({name: {"dim": width}})
+            elif name in self.resumed.settings.pretrained():
+                ids[name] = self.resumed.vocabularies.entries(self.resumed.id_columns[name])
+                settings = settings.with_overrides(
+                    {name: {"dim": self.resumed.settings.own(name).dim}}
+                )
+        return replace(schema, settings=settings), ids
 
     def _learned_in_format_1(self, spill: Spill, log: Log) -> Sketch:
         folder = Path(self.config.training.init_from or "", "store")
@@ -231,8 +272,8 @@ class _Preparation:
         self.notes.append(f"warning: without {folder}, rows that it learned may be validated on")
         return Sketch()
 
-    def _signature(self, settings: DataConfig) -> str:
-        files = [list(map(version, each)) for each in (self.train, self.valid)]
+    def _signature(self, settings: DataConfig, vectors: list[File]) -> str:
+        files = [list(map(version, each)) for each in (self.train, self.valid + vectors)]
         inputs, base = self.config.inputs, self.base and self.base.lineage()
         seed = (not settings.valid or settings.negative_rate < 1) and self.config.seed
         return signature(files, inputs.table_rows, inputs.dense, base, signed_keys(settings), seed)
@@ -271,7 +312,8 @@ class _Preparation:
         expected = named if settings.labels else CRITEO_COLUMNS
         source = Source.of_files(self.train, settings, expected, guessing=not base)
         all_hashed = self.config.inputs.table_rows is not None
-        inference = None if base else Inference(settings, source, all_hashed)
+        resumed = self.resumed.settings if self.resumed else None
+        inference = None if base else Inference(settings, source, all_hashed, resumed)
         while True:
             schema = inference.schema() if inference else Schema(with_date_orders(settings, source))
             _check_dense(self.config.inputs, schema.settings)

@@ -93,7 +93,8 @@ class Samples:
             if not isinstance(array.base, mmap.mmap):
                 continue
             bounds = np.stack([chunks, chunks + CHUNK_ROWS], axis=1)
-            if array is self._rows.ids and starts is not None:
+            is_by_id = array is self._rows.ids or array is self._rows.id_weights
+            if is_by_id and starts is not None:
                 bounds = np.where(bounds < len(self), starts.take(bounds, mode="clip"), len(array))
             for first, end in (bounds * array.strides[0]).tolist():
                 if first < end:

@@ -87,7 +87,7 @@ def _help(shared: Path, task: dict[str, Any]) -> None:
         if list(map(_version, own)) == versions and _claim(folder := shared / str(number)):
             try:
                 spill = Spill(folder, settings, task["hashed"], task["unhashed"], None)
-                needed = [*settings.labels, *settings.feature_columns()]
+                needed = [*settings.labels, *settings.input_columns()]
                 with suppress(DlrmError, SchemaMismatch):
                     spill.parse_alone(Source.of_files(own, settings, needed, False), _give_up)
             finally:

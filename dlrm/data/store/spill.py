@@ -93,7 +93,7 @@ class Spill:
         """A sequence counts as one, but shares another's dictionary."""
         self.dictionaries = [dictionaries[table] for table in id_columns(settings).values()]
         self._used: set[Path] = set()
-        sources = [*settings.numeric, *settings.timestamps, *id_tables(settings).values()]
+        sources = [*settings.number_columns(), *settings.timestamps, *id_tables(settings).values()]
         sources += settings.sequences
         self._in_hashes = [name not in unhashed for name in sources]
         keys = settings.model_dump(mode="json", exclude={"train", "valid"})
@@ -184,7 +184,8 @@ class Spill:
             data, offsets = buffers(parsed.text_of(table))
             if self.settings.list_separator.encode() in data[offsets[0] : offsets[-1]].tobytes():
                 yield name
-        for n in np.flatnonzero((np.abs(parsed.columns.numbers) > 1e15).any(axis=1)):
+        numbers = parsed.columns.numbers[: len(self.settings.numeric)]
+        for n in np.flatnonzero((np.abs(numbers) > 1e15).any(axis=1)):
             yield self.settings.numeric[n]
 
     def _keep(self, folder: Path, sizes: list[int], log: Log) -> None:

@@ -2,7 +2,7 @@
 
 import hashlib
 import mmap
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -13,7 +13,9 @@ import numpy as np
 from dlrm.config import DataConfig
 from dlrm.data.encode.encoder import Encoder
 from dlrm.data.encode.rows import Rows
+from dlrm.data.encode.vocabulary import RESERVED_ROWS
 from dlrm.data.manifest import opening, read_manifest, signature, write_manifest
+from dlrm.data.store.pretrained import read_vectors
 from dlrm.data.store.samples import Samples
 from dlrm.durable import checksum
 from dlrm.errors import DlrmError
@@ -22,6 +24,8 @@ from dlrm.tasks import Task
 
 MANIFEST, LOCK = "store.json", "store.lock"
 SPLITS, ENCODERS = ("train", "valid", "held_out"), ("encoder", "final_encoder")
+PRETRAINED = "pretrained"
+"""The folder of the vectors that tables start from."""
 
 
 def is_store(path: str | Path) -> bool:
@@ -50,6 +54,25 @@ class Store:
         if self.encoder.settings.is_one_binary:
             return (self.encoder.tasks[0]._replace(mean=self.train.click_rate),)
         return self.encoder.tasks
+
+    def pretrained_rows(self) -> Iterator[tuple[str, int, np.ndarray]]:
+        """A table's name, a first row, and the float32 values that the rows from there start at.
+
+        There are none in a store that was prepared for a run which already has its weights.
+        """
+        settings = self.encoder.settings
+        for number, name in enumerate([] if self.lacks_vectors else settings.pretrained()):
+            own, row = settings.own(name), RESERVED_ROWS
+            assert own.dim
+            if own.freeze:
+                yield name, 0, np.zeros((row, own.dim), np.float32)
+            for block in read_vectors(self.path / PRETRAINED / f"{number}.bin", own.dim):
+                yield name, row, block
+                row += len(block)
+
+    @property
+    def lacks_vectors(self) -> bool:
+        return bool(self.encoder.settings.pretrained()) and not (self.path / PRETRAINED).is_dir()
 
     def sized_by(self, settings: DataConfig) -> "Store":
         """With the widths and collisions that `settings` state, which no stored row depends on."""
@@ -93,7 +116,7 @@ def _fingerprint(content: Mapping[str, Any], encoder: Encoder) -> str:
 
 
 def _checksum(path: Path, content: Mapping[str, Any]) -> str:
-    files = sorted(file for name in ENCODERS for file in (path / name).glob("*.*"))
+    files = sorted(file for name in (*ENCODERS, PRETRAINED) for file in (path / name).glob("*.*"))
     return signature(content, [checksum(file) for file in files if file.name[0] != "."])
 
 

@@ -1,0 +1,83 @@
+"""Copies the vectors that a table starts from into the store, in the order of the table's rows."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from dlrm.config import DataConfig
+from dlrm.config.data import MAX_VECTOR_LENGTH, ColumnConfig
+from dlrm.data.encode.parser import Parser
+from dlrm.data.encode.vocabulary import Dictionary, Entries
+from dlrm.data.read.source import Source
+from dlrm.data.schema import column_parsers as cells
+from dlrm.data.schema.guess import usual_length
+from dlrm.errors import DlrmError
+
+_ID, _VECTOR = "id", "embedding"
+_BLOCK_VALUES = 1 << 22
+
+
+def copy_vectors(name: str, settings: DataConfig, out: Path) -> tuple[Entries, int]:
+    """Writes the column's vectors as flat float32. Returns their ids, and their width."""
+    own = settings.own(name)
+    source = Source.of(own.vectors, DataConfig(), [_ID, _VECTOR])
+    spelling = source.match([_ID, _VECTOR])
+    parser, ids, width = None, Dictionary(), 0
+    with out.open("wb") as file:
+        for make_block in source.blocks([*spelling.values()]):
+            if not len((block := make_block()).places):
+                continue
+            if parser is None:
+                width = usual_length(cells.plain(block.table[spelling[_VECTOR]]))[0]
+                parser = _parser(name, settings, width)
+            try:
+                parsed = parser.parse(block, spelling)
+            except DlrmError as error:
+                raise DlrmError(str(error).partition(". To skip")[0]) from None
+            keys, vectors, count = parsed.columns.ids[0], parsed.columns.numbers.T, len(ids)
+            is_repeat = ids.add(keys, parsed.text[0]) != count + np.arange(len(keys))
+            for problem, is_bad in (
+                ("is missing", keys == 0),
+                ("comes twice", is_repeat),
+                ("has a vector that is missing or not finite", ~np.isfinite(vectors).all(axis=1)),
+            ):
+                if is_bad.any():
+                    row = int(is_bad.argmax())
+                    word = parsed.text[0][row].as_py()
+                    raise DlrmError(f"{block.where(block.places[row])}: the id {word!r} {problem}")
+            file.write(vectors.tobytes())
+        file.flush()
+        os.fsync(file.fileno())
+    if parser is None:
+        raise DlrmError(f"{source.name} has no vectors")
+    return ids.entries(), width
+
+
+def read_vectors(path: Path, width: int) -> Iterator[np.ndarray]:
+    """What `copy_vectors` wrote, some rows at a time."""
+    with path.open("rb") as file:
+        while len(values := np.fromfile(file, np.float32, _BLOCK_VALUES // width * width)):
+            yield values.reshape(-1, width)
+
+
+def _parser(name: str, settings: DataConfig, width: int) -> Parser:
+    own = settings.own(name)
+    if not 0 < width <= MAX_VECTOR_LENGTH:
+        raise DlrmError(
+            f"{own.vectors}, column {_VECTOR!r}: a vector takes 1 to {MAX_VECTOR_LENGTH:,} "
+            f"numbers, not {width:,}"
+        )
+    if own.dim not in (None, width):
+        raise DlrmError(
+            f"data.overrides sets dim={own.dim} for {name!r}, but the vectors in {own.vectors} "
+            f"have {width} values: leave dim out"
+        )
+    form = DataConfig(
+        categorical=[_ID],
+        vector_columns=[_VECTOR],
+        hex_ids=settings.hex_ids and name in settings.categorical,
+        overrides={_VECTOR: ColumnConfig(vector_length=width)},
+    )
+    return Parser(form, labelled=False)
