@@ -1,7 +1,8 @@
 """Stock PyTorch with sparse gradients, under DistributedDataParallel on several devices."""
 
+import itertools
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import torch
@@ -17,6 +18,9 @@ from dlrm.bench.system import Work
 from dlrm.kernels.interface import ADAGRAD_EPSILON
 from dlrm.model.precision import autocast, autocast_dtype
 from dlrm.parallel.replica import Replica
+
+Lookup = Callable[[Batch], Sequence[Tensor]]
+"""Gives the bags [samples, tables, dim], and then each history's vectors."""
 
 
 class PyTorch(Trainer):
@@ -74,23 +78,30 @@ class PyTorch(Trainer):
     def split(self, matrix: Tensor) -> list[Tensor]:
         return [matrix]
 
-    def locate(self, table: str) -> tuple[Tensor, int]:
-        """The weight that holds a table, and the table's first row in it."""
-        return self.weights[0], self.spans[table].start
+    def encode(self, batch: Batch) -> tuple[Batch, Lookup]:
+        """The batch as the lookup wants it, and the lookup."""
+        starts, weight = self.starts, self.weights[0]
+        firsts = [self.spans[sequence.table].start for sequence in self.shape.sequences]
+        histories = [ids.clamp(min=0) + n for ids, n in zip(batch.sequences, firsts, strict=True)]
+        if batch.offsets is None:
+            # One call for all: two would each give a sparse gradient, and adding those is slow.
+            parts = [batch.ids + starts, *histories]
+            sizes = [part.shape[1] for part in parts]
 
-    def encode(self, batch: Batch) -> tuple[Batch, Callable[[Batch], Tensor]]:
-        """The batch as `lookup` wants it, and `lookup`, which gives [samples, tables, dim]."""
-        starts = self.starts
-        if batch.offsets is not None:
-            starts = starts.repeat(len(batch)).repeat_interleave(batch.offsets.diff())
+            def lookup(batch: Batch) -> Sequence[Tensor]:
+                vectors = functional.embedding(batch.ids, weight, sparse=True)
+                return vectors.split(sizes, 1) if histories else [vectors]
 
-        def lookup(batch: Batch) -> Tensor:
-            if batch.offsets is None:
-                return functional.embedding(batch.ids, self.weights[0], sparse=True)
-            bags = self.pool(self.weights[0], batch.ids, batch.offsets)
-            return bags.view(len(batch), len(self.spans), bags.shape[1])
+            return replace(batch, ids=torch.cat(parts, 1)), lookup
 
-        return replace(batch, ids=batch.ids + starts), lookup
+        def lookup_bags(batch: Batch) -> Sequence[Tensor]:
+            assert batch.offsets is not None
+            bags = self.pool(weight, batch.ids, batch.offsets)
+            vectors = (functional.embedding(rows, weight, sparse=True) for rows in histories)
+            return [bags.view(len(batch), len(self.spans), bags.shape[1]), *vectors]
+
+        starts = starts.repeat(len(batch)).repeat_interleave(batch.offsets.diff())
+        return replace(batch, ids=batch.ids + starts), lookup_bags
 
     def pool(self, weight: Tensor, ids: Tensor, offsets: Tensor) -> Tensor:
         pooling = self.config.tables.pooling
@@ -103,12 +114,9 @@ class PyTorch(Trainer):
         network = self.networks[variant or "eager"]
 
         def forward(batch: Batch) -> Tensor:
-            histories = []
-            for sequence, ids in zip(self.shape.sequences, batch.sequences, strict=True):
-                weight, start = self.locate(sequence.table)
-                vectors = functional.embedding(ids.clamp(min=0) + start, weight, sparse=True)
-                histories += [vectors, ids >= 0]
-            return network(batch.dense, lookup(batch), *histories)
+            bags, *vectors = lookup(batch)
+            histories = zip(vectors, (ids >= 0 for ids in batch.sequences), strict=True)
+            return network(batch.dense, bags, *itertools.chain(*histories))
 
         def logits(batch: Batch) -> Tensor:
             if mode == "train" and self.world.size > 1:
@@ -125,7 +133,8 @@ class PyTorch(Trainer):
             if self.gathers_sparse_grads:
                 grad = all_reduce_sparse_mean(grad)
             if not self.states:
-                weight.add_(grad, alpha=-self.table_lr)
+                # Twice as fast on a CPU as `add_`, which is what torch's SGD calls.
+                weight.index_add_(0, grad._indices()[0], grad._values().mul_(-self.table_lr))
                 continue
             grad, state = grad.coalesce(), self.states[number]
             rows, values = grad.indices()[0], grad.values()
@@ -146,18 +155,21 @@ class PyTorchPerTable(PyTorch):
     def split(self, matrix: Tensor) -> list[Tensor]:
         return [matrix[span] for span in self.spans.values()]
 
-    def locate(self, table: str) -> tuple[Tensor, int]:
-        return self.weights[list(self.spans).index(table)], 0
-
-    def encode(self, batch: Batch) -> tuple[Batch, Callable[[Batch], Tensor]]:
+    def encode(self, batch: Batch) -> tuple[Batch, Lookup]:
         encoded, counts = to_table_major(batch, len(self.weights))
         assert encoded.offsets is not None
         lengths = encoded.offsets.diff().view(len(counts), len(batch))
 
-        def lookup(batch: Batch) -> Tensor:
+        weights = dict(zip(self.spans, self.weights, strict=True))
+
+        def lookup(batch: Batch) -> Sequence[Tensor]:
             assert batch.offsets is not None
             parts = self.weights, batch.ids.split(counts), batch.offsets
-            return torch.stack(list(map(self.pool, *parts)), 1)
+            histories = (
+                functional.embedding(ids.clamp(min=0), weights[sequence.table], sparse=True)
+                for sequence, ids in zip(self.shape.sequences, batch.sequences, strict=True)
+            )
+            return [torch.stack(list(map(self.pool, *parts)), 1), *histories]
 
         return replace(encoded, offsets=functional.pad(lengths.cumsum(1), (1, 0))), lookup
 
