@@ -118,6 +118,9 @@ def _train(
             warm_start(step, base, store.encoder)
         else:
             step.initialize(config.training.batch_size or 1)
+            weights = step.replica.weights()
+            for table, first_row, block in store.pretrained_rows():
+                weights[f"tables/{table}"].write(first_row, torch.from_numpy(block))
         if world.is_leader:
             run.begin(config, progress.step)
     Loop(step, store, run, progress).train()
