@@ -226,7 +226,7 @@ class DataConfig(Section):
 
     def weights_columns(self) -> list[str]:
         """The columns that hold the weights of a list's ids."""
-        names = (own.weights_column for own in self.overrides.values())
+        names = [own.weights_column for own in self.overrides.values() if own.weights]
         return list(dict.fromkeys(filter(None, names)))
 
     def input_columns(self) -> list[str]:
@@ -265,8 +265,8 @@ class DataConfig(Section):
         """These settings with the column's overrides applied."""
         if name not in self.overrides:
             return self
-        own = self.overrides[name].model_dump(include={*DataConfig.model_fields}, exclude_none=True)
-        return self.model_copy(update=own)
+        own = self.overrides[name].model_dump(exclude_none=True)
+        return self.model_copy(update={key: own[key] for key in own if key in vars(self)})
 
     def with_overrides(self, found: Mapping[str, Mapping[str, Any]]) -> "DataConfig":
         """These settings with more exceptions by column. None takes one away."""

@@ -109,8 +109,11 @@ def test_a_history_given_once_is_encoded_once(encoder, history):
 
 def test_a_flat_history_is_never_taken_for_a_column(encoder):
     rows = {"history": ["i1", "i2", "i3"], "tags": "a"}
-    with pytest.raises(DlrmError, match=r"flat list.*\[\[1, 2, 3\]\]"):
-        encoder.encode_rows(rows | {"item": ["i4", "i5", "i6"]})
+    for form in list, np.array, pd.Series, pa.array, iter, lambda _: torch.arange(3):
+        with pytest.raises(DlrmError, match=r"flat list.*\[\[1, 2, 3\]\]"):
+            encoder.encode_rows(
+                rows | {"item": ["i4", "i5", "i6"], "history": form(rows["history"])}
+            )
     assert spelled(encoder, encoder.encode_rows(rows | {"item": "i4"}).sequences[0]) == [
         rows["history"]
     ]

@@ -36,6 +36,7 @@ FORMS = {
     "lists": VECTORS.tolist(),
     "spark": list(map(spark, VECTORS)),
     "text": list(map(str, VECTORS.tolist())),
+    "joined text": ["|".join(map(str, vector)) for vector in VECTORS],
     "numpy text": list(map(str, VECTORS)),
 }
 
@@ -84,6 +85,11 @@ def test_a_missing_vector_scores_as_the_mean(encoder, missing):
     for vectors in [missing], [missing, VECTORS[1]]:
         dense = encoder.encode_rows([{"item": "i1", "v": v} for v in vectors]).dense
         np.testing.assert_allclose(dense, [[0, 0, 0], SCALED[1]][: len(vectors)], atol=1e-4)
+
+
+def test_a_long_vector_is_shrunk_to_the_size_of_16_values(fit, parquet):
+    store = fit(parquet(OTHERS | {"v": RANDOM.normal(size=(ROWS, 100))}))
+    assert next(store.train.batches(ROWS)).dense.square().sum(1).mean() == pytest.approx(16)
 
 
 def test_one_vector_stands_for_every_row(encoder):

@@ -171,8 +171,9 @@ class Encoder:
         if self.statistics:
             dense.append(self._counted.dense(columns.statistics))
         lengths = columns.lengths[: len(self.settings.lists)]
+        items = columns.items[: lengths.sum()] if self.sequences else columns.items
         item_weights = self._scaled_weights(columns) if self._weights else None
-        rows = join_columns(dense, ids, lengths, columns.items[: lengths.sum()], item_weights)
+        rows = join_columns(dense, ids, lengths, items, item_weights)
         labelled = columns.labels.shape[-1] == len(rows.dense)
         weighted = self.settings.weight and len(columns.weights) == len(rows.dense)
         return rows._replace(

@@ -8,7 +8,7 @@ import numpy as np
 from dlrm.config.data import Transform
 
 _LARGEST = float(np.finfo(np.float32).max)
-_USUAL_WEIGHT = 0.9
+_USUAL_WEIGHT, _VECTOR_NORM = 0.9, 4
 _LIMITS: dict[Transform, float] = {"log": 10.0, "standard": 10.0, "criteo": 100.0, "none": 1e6}
 
 
@@ -43,6 +43,14 @@ def fit_scale(
         scale = scale._replace(limit=min(round(reach, 3), scale.limit))
     # Rounded, so that hosts whose logarithms differ in the last bit fit the same encoder.
     return scale._replace(center=float(f"{squeezed.mean():.12g}"), spread=float(f"{spread:.9g}"))
+
+
+def fit_vector_scale(name: str, values: np.ndarray, transform: Transform, length: int) -> Scale:
+    """For one of a vector's values. A long vector is shrunk, or it would drown all other inputs."""
+    scale = fit_scale(name, values, transform, 0, is_time=False)._replace(whole=False)
+    if transform in ("criteo", "none") or (factor := length**0.5 / _VECTOR_NORM) <= 1:
+        return scale
+    return scale._replace(spread=scale.spread * factor, limit=scale.limit / factor)
 
 
 def fit_weight_scale(name: str, weights: np.ndarray, transform: Transform) -> Scale:

@@ -117,13 +117,9 @@ def _from_columns(columns: Mapping[Any, Any], settings: DataConfig) -> pa.Table:
             values = [values.get(key) for key in index]
         elif isinstance(values, Set) and fold(str(name)) not in lists - sequences:
             raise DlrmError(f"{name!r} is a set, which has no order to give scores in: use a list")
-        elif (fold(str(name)) in sequences and _is_one_sequence(str(name), values, settings)) or (
-            fold(str(name)) in maps and isinstance(values, _BAGS) and any(map(_is_record, values))
-        ):
-            raise DlrmError(
-                f"{name!r} is a flat list of ids. One list for every row is written "
-                "[[1, 2, 3]], and a list for each row [[1], [2], [3]]"
-            )
+        elif name in varying and fold(str(name)) in sequences | maps:
+            values = list(values) if isinstance(values, Iterator) else values
+            _refuse_flat(str(name), values, settings)
         is_lone = name not in varying or isinstance(values, Set)
         array = arrays[str(name)] = _column(str(name), [values] if is_lone else values, settings)
         if not is_lone and not (len(array) == 1 and pa.types.is_nested(array.type)):
@@ -148,9 +144,19 @@ def _one_array(column: pa.Array | pa.ChunkedArray) -> pa.Array:
     return column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column
 
 
-def _is_one_sequence(name: str, values: Any, settings: DataConfig) -> bool:
-    """Such a list would pass for a column whenever it is as long as the others."""
-    return _is_bag(name, values, settings) and len(values) > 1 and all(map(spell, values))
+def _refuse_flat(name: str, values: Any, settings: DataConfig) -> None:
+    """One row's history or records would pass for a column wherever their lengths agree."""
+    marks = _separators(name, settings)
+    items = (value.as_py() if isinstance(value, pa.Scalar) else value for value in values)
+    if fold(name) in _maps(settings):
+        is_flat = any(map(_is_record, items))
+    else:
+        is_flat = len(values) > 1 and all(_is_id(item, marks) and spell(item) for item in items)
+    if is_flat:
+        raise DlrmError(
+            f"{name!r} is a flat list of ids. One list for every row is written [[1, 2, 3]], and "
+            "a list for each row [[1], [2], [3]]"
+        )
 
 
 def _number_lists(settings: DataConfig) -> list[str]:
@@ -186,12 +192,13 @@ def _is_scalar(value: Any) -> bool:
 def _is_bag(name: str, values: Any, settings: DataConfig) -> bool:
     """Whether these are one row's ids, and not several rows' lists."""
     marks = _separators(name, settings)
-    return isinstance(values, _BAGS) and all(
-        not any(mark in item for mark in marks) and not item.startswith("[")
-        if isinstance(item, str)
-        else _is_scalar(item) or _is_record(item)
-        for item in values
-    )
+    return isinstance(values, _BAGS) and all(_is_id(item, marks) for item in values)
+
+
+def _is_id(item: Any, marks: set[str]) -> bool:
+    if isinstance(item, str):
+        return not any(mark in item for mark in marks) and not item.startswith("[")
+    return _is_scalar(item) or _is_record(item)
 
 
 def _separators(name: str, settings: DataConfig) -> set[str]:
@@ -211,10 +218,10 @@ def _column(name: str, values: Any, settings: DataConfig) -> pa.Array | pa.Chunk
             return _typed(values, None)
         values = list(values)
     kinds = set(map(type, values)) - {NoneType}
-    is_nested = any(issubclass(kind, (*_BAGS, Mapping)) for kind in kinds)
-    if is_nested and (typed := _with_numbers(name, values, settings)):
-        return typed
     if len(kinds) > 1 or not kinds <= _ARROW_TYPES.keys():
+        is_nested = any(issubclass(kind, (*_BAGS, Mapping)) for kind in kinds)
+        if is_nested and (typed := _with_numbers(name, values, settings)):
+            return typed
         values = list(map(_plain, values))
         kinds = set(map(type, values)) - {NoneType}
     if any(issubclass(kind, _BAGS) for kind in kinds):

@@ -44,6 +44,7 @@ _FRACTION = r"^-?\d*\.\d*[1-9]\d*$"
 _GROUPED = r"^-?\d{1,3}([, ]\d{3})*([.,]\d+)?$"
 _DOTTED = r"^\d+(\.\d+){2,}$|^\d+( \d+)+$"
 _VECTOR = r"(?i)^.([-+\d.e,\s]|nan|inf)*.$"
+_JOINED_NUMBERS = r"(?i)^-?\d+(\.\d+)?(e[-+]?\d+)?((\||, ?| )-?\d+(\.\d+)?(e[-+]?\d+)?){2,}$"
 _VECTORS_SEEN = 1000
 _CLOCK = r"^\d+:\d\d:\d\d$"
 _ISO_TIME = r"^\d{4}-\d\d-\d\d([T ]\d\d:\d\d.*)?$"
@@ -77,6 +78,9 @@ class Sample:
             return Guess("ignore", "is left out: it has no values")
         if not self.settings.time_format and cells.cast_text(self.distinct, pa.float64()):
             return self._role_of_numbers()
+        are_floats = self._several(r"\.\d+[|, ]") and self._nearly_all(_JOINED_NUMBERS)
+        if are_floats and (guess := _role_of_vectors(self.values)).role != "ignore":
+            return guess
         if self._several(re.escape(self.settings.list_separator)):
             return Guess("lists")
         if self._nearly_all(_ISO_TIME) or self._holds_dates():
@@ -254,7 +258,7 @@ def role_of_nested(values: pa.Array) -> Guess:
     items = values.flatten()
     if is_text := pa.types.is_string(items.type):  # As lists of mixed types are read.
         items = cells.cast_text(items, pa.float64()) or items
-    if not pa.types.is_floating(items.type):
+    if not pa.types.is_floating(items.type) and not pa.types.is_decimal(items.type):
         return Guess("lists")
     numbers = cells.as_numbers(items)
     has_fractions = (numbers > np.floor(numbers)).any()

@@ -185,7 +185,7 @@ def wanted_ids(settings: DataConfig) -> set[str]:
 
 
 def _may_be_ids(guess: Guess, sample: Sample) -> bool:
-    return guess.role == "categorical" or (guess.role == "numeric" and sample.is_whole())
+    return not len(sample.values) or (guess.role == "numeric" and sample.is_whole())
 
 
 @dataclass

@@ -12,7 +12,7 @@ from dlrm.config import DataConfig
 from dlrm.config.data import Transform
 from dlrm.data.encode.encoder import Encoder
 from dlrm.data.encode.history import History
-from dlrm.data.encode.numeric import Scale, fit_scale, fit_weight_scale
+from dlrm.data.encode.numeric import Scale, fit_scale, fit_vector_scale, fit_weight_scale
 from dlrm.data.encode.parser import Columns, id_columns, id_tables
 from dlrm.data.encode.vocabulary import Entries, IdTable, Vocabularies
 from dlrm.data.rng import draw
@@ -252,30 +252,26 @@ class _Census:
 
     def weight_scales(self) -> list[Scale]:
         return [
-            fit_weight_scale(name, np.concatenate(sample), self._linear_unless_stated(name))
+            fit_weight_scale(name, np.concatenate(sample), self._own_transform(name))
             for name, sample in self._weights.items()
         ]
 
-    def _linear_unless_stated(self, name: str) -> Transform:
+    def _own_transform(self, name: str) -> Transform:
         return self.settings.own(name).numeric_transform or "standard"
 
     def scales(self) -> list[Scale]:
         scales, settings = list[Scale](), self.settings
         names = settings.number_columns() + settings.timestamps
         for n, (name, values) in enumerate(zip(names, np.hstack(self._sample), strict=True)):
-            if name in settings.vector_columns:
-                part, transform = (
-                    f"{name}[{n - names.index(name)}]",
-                    self._linear_unless_stated(name),
-                )
-                scale = fit_scale(part, values, transform, 0, is_time=False)
-                scales.append(scale._replace(whole=False))
+            if length := settings.own(name).vector_length:
+                part, transform = f"{name}[{n - names.index(name)}]", self._own_transform(name)
+                scales.append(fit_vector_scale(part, values, transform, length))
                 continue
             own = settings.for_column(name)
             assert own.numeric_transform != "auto"
             transform, buckets = own.numeric_transform, own.numeric_buckets
             if is_time := name in settings.timestamps:
-                transform = self._linear_unless_stated(name)
+                transform = self._own_transform(name)
                 buckets *= "bucket" in settings.timestamp_tables
             if buckets and not own.changed("numeric_buckets") and _are_codes(values):
                 buckets = _MOST_CODES
