@@ -19,6 +19,8 @@ class TableShape(NamedTuple):
     frozen: bool = False
     weighted: bool = False
     """Whether each id counts by its value in `Batch.id_weights`."""
+    scale: float = 1.0
+    """What the rows are multiplied by on their way to the network."""
 
 
 class SequenceShape(NamedTuple):

@@ -17,10 +17,16 @@ from dlrm.training.step import Step
 USER, ITEM, TAGS = TableShape("user", 9), TableShape("item", 23), TableShape("tags", 11, 2.0)
 CLICKED, BOUGHT = SequenceShape("clicked", "item", 5), SequenceShape("bought", "item", 2)
 SHAPES = {
-    "history": InputShape(2, (USER, ITEM), (CLICKED,)),
+    "history": InputShape(2, (USER._replace(scale=0.5), ITEM), (CLICKED,)),
     "two histories beside a list": InputShape(2, (USER, ITEM, TAGS), (CLICKED, BOUGHT)),
     "frozen history, narrow list": InputShape(
-        2, (USER, ITEM._replace(dim=12, frozen=True), TAGS._replace(dim=3)), (CLICKED,)
+        2,
+        (
+            USER._replace(frozen=True),
+            ITEM._replace(dim=12, frozen=True, scale=0.7),
+            TAGS._replace(dim=3),
+        ),
+        (CLICKED,),
     ),
     "factored history": InputShape(0, (USER, ITEM._replace(collisions=4, dim=5)), (CLICKED,)),
     "factored list": InputShape(2, (USER._replace(collisions=2), TAGS._replace(collisions=3))),
@@ -97,7 +103,8 @@ class Twin(nn.Module):
             row = quotient[id // collisions] * remainder[id % collisions]
         else:
             row = self.tables[name][id]
-        return self.tables[f"{name}:projection"] @ row if table.dim else row
+        row = row * table.scale
+        return self.tables[f"{name}:projection"] @ row if table.dim or table.frozen else row
 
     def forward(self, batch):
         tables, ids = self.shape.tables, batch.ids.flatten().tolist()

@@ -27,5 +27,5 @@ def matrices(shape: InputShape, dim: int) -> dict[tuple[int, bool], list[TableSh
 
 def is_plain(shape: InputShape, dim: int) -> bool:
     """Whether one lookup of a batch's own bags gives the network all that it reads."""
-    special = any(table.collisions or table.weighted for table in shape.tables)
+    special = any(table.collisions or table.weighted or table.scale != 1 for table in shape.tables)
     return not (special or shape.sequences) and len(matrices(shape, dim)) == 1

@@ -49,7 +49,8 @@ class _Ids(NamedTuple):
 class Lookups(FusedModule):
     """`split` comes before the matrices' lookups, and `combine` after them.
 
-    A table of another width than `dim` has a projection: a `Linear` to `dim` with no bias.
+    A table that is frozen, or of another width than `dim`, has a projection: a `Linear` to `dim`
+    with no bias.
     """
 
     def __init__(self, shape: InputShape, matrices: Sequence[Embeddings], dim: int) -> None:
@@ -65,7 +66,7 @@ class Lookups(FusedModule):
             alike.setdefault((place, bool(table.collisions), table.weighted), []).append(number)
             starts = (matrices[place].spans[part.name].start for part in (first, parts[-1]))
             facts.append([table.rows, table.collisions, *starts, len(matrices[place].weight)])
-            if table.dim not in (None, dim):
+            if table.frozen or table.dim not in (None, dim):
                 self.projections[str(number)] = Linear(matrices[place].dim, dim, bias=False)
             sequences += [
                 _Read(place, bool(table.collisions), False, (number,), n)
@@ -174,7 +175,9 @@ class Lookups(FusedModule):
         return self._in_order(blocks), sequences
 
     def _in_order(self, blocks: Sequence[Tensor]) -> Tensor:
-        if len(blocks) == 1 and not self.projections:
+        if len(blocks) == 1 and not (
+            self.projections or any(t.scale != 1 for t in self.shape.tables)
+        ):
             return blocks[0]
         by_table = {
             table: self._projected(table, vectors)
@@ -184,7 +187,8 @@ class Lookups(FusedModule):
         return torch.stack([by_table[table] for table in range(len(by_table))], 1)
 
     def _projected(self, table: int, vectors: Tensor) -> Tensor:
-        key = str(table)
+        key, scale = str(table), self.shape.tables[table].scale
+        vectors = vectors if scale == 1 else vectors * scale
         return self.projections[key](vectors.contiguous()) if key in self.projections else vectors
 
 

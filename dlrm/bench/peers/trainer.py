@@ -29,8 +29,8 @@ class Trainer(System):
         if not model.shape.tables:
             raise UnsupportedError("the model has no tables")
         own_form = (t.dim not in (None, model.spec.dim) or t.collisions for t in model.shape.tables)
-        if any(own_form) or any(table.frozen or table.weighted for table in model.shape.tables):
-            raise UnsupportedError("it has no compact, frozen or weighted tables")
+        if any(own_form) or any(t.frozen or t.weighted or t.scale != 1 for t in model.shape.tables):
+            raise UnsupportedError("it has no compact, pretrained or weighted tables")
         data, settings = model.config.data, model.config.model
         if data.regression or settings.label_weights or settings.experts > 1:
             raise UnsupportedError("it has no regression, label weights or experts")
