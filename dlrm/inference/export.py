@@ -64,6 +64,8 @@ class _Served(nn.Module):
         id_weights: Tensor | None,
         sequences: tuple[Tensor, ...],
     ) -> list[Tensor]:
+        # An ONNX graph cannot branch on whether one history stands for all the samples.
+        sequences = tuple(own[torch.arange(dense.shape[0]) % own.shape[0]] for own in sequences)
         batch = Batch(dense, ids, offsets, id_weights=id_weights, sequences=sequences)
         logits = self.model.score(self.model.split(batch))
         return predictions(self.tasks, logits + self.logit_offset)

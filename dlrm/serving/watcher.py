@@ -80,7 +80,8 @@ class ModelWatcher:
 def _warm_up(predictor: Predictor) -> None:
     """Compiles the kernels, and records the replay of a lone row."""
     settings = predictor.encoder.settings
-    row = dict.fromkeys(settings.feature_columns()) | dict.fromkeys(settings.lists, "0")
+    unweighted = set(settings.lists) - set(settings.weighted_lists())
+    row = dict.fromkeys(settings.input_columns()) | dict.fromkeys(unweighted, "0")
     for rows in _WARM_UP_ROWS:
         predictor.score(predictor.encoder.encode_rows([row] * rows))
 

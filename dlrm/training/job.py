@@ -53,7 +53,7 @@ def run_job(world: World, job: dict[str, Any]) -> dict[str, Any]:
                 stack.enter_context(run.claimed())
                 found = set_up(run, config, network, job["saved_settings"], shared, world.device)
         config, store_path, saved, base = _shared(world, found)
-        store = Store.open(store_path, verify=False)  # Rank 0 has.
+        store = Store.open(store_path, verify=False).sized_by(config.data)  # Rank 0 has verified.
         check_ranks_agree(world, {"the data": store.fingerprint})
         progress = _resumed_progress(saved, config, len(store.train))
         progress.awaits_final = bool(store.held_out and config.training.learn_held_out)

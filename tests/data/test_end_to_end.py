@@ -12,6 +12,7 @@ from dlrm.explain.explanation import explain
 from dlrm.serving.limits import read_query
 from dlrm.serving.monitoring import Monitor
 from dlrm.serving.scoring import score_together
+from dlrm.serving.watcher import ModelWatcher
 from dlrm.sklearn import DLRMClassifier
 from tests import runs
 
@@ -73,7 +74,7 @@ def test_each_kind_is_learned_and_explained_as_one_column(model):
     assert len(features) == 6
 
 
-def test_candidates_that_share_a_history_score_as_single_rows(model, monkeypatch):
+def test_candidates_that_share_a_history_score_as_single_rows(folder, model, monkeypatch):
     row = ranking_log(5).iloc[0].to_dict() | {"history": [3, 99, 4]}
     shared = row | {name: [row[name]] for name in ("history", "tags", "seconds", "text")}
     singles = [row | {"item": item} for item in (1, 2, 3)]
@@ -86,7 +87,7 @@ def test_candidates_that_share_a_history_score_as_single_rows(model, monkeypatch
     np.testing.assert_allclose(model.predict(shared | {"item": [1, 2, 3]}), expected, atol=1e-6)
     requests = [shared | {"item": [1, 2, 3]}, singles[:2], singles[2:], row | {"item": [1, 2, 3]}]
     queries = [read_query(json.dumps({"rows": rows}, default=int).encode()) for rows in requests]
-    *answers, flat = score_together(model, queries, Monitor(None))
+    *answers, flat = score_together(model, queries, Monitor(ModelWatcher(folder / "run", {})))
     served = np.concatenate([answer["probability"] for answer in answers])
     np.testing.assert_allclose(served, np.tile(expected, 2), atol=1e-6)
     assert "flat list" in str(flat) and shapes == [(1, 3), (1, 3), (3, 3)]
@@ -116,6 +117,14 @@ def test_a_later_day_keeps_the_shapes_and_learns_new_items(folder, model, tmp_pa
         for old, new in zip(*(s.tables for s in (before, after)), strict=True)
     ]
     assert grown == [(2 * (table.name == "item"), table[3:]) for table in before.tables]
+
+
+def test_a_store_trains_with_another_width_than_it_was_prepared_with(folder, tmp_path):
+    run = dlrm.train(
+        train=folder / "run/store", out=tmp_path, max_steps=2, set={"data.overrides.user.dim": 5}
+    )
+    user = dlrm.load(run).encoder.shape.tables[0]
+    assert (user.dim, user.collisions) == (5, 2)
 
 
 def test_an_estimator_takes_them_too():

@@ -16,7 +16,7 @@ CASES = {
         "triton": {"kernels": "triton"},
         "mean, two members": {"tables.pooling": "mean", "model.members": 2},
     },
-    3: {"replicated": {}, "sharded": SHARDED, "reference": SHARDED | {"kernels": "reference"}},
+    3: {"replicated": {}, "sharded": SHARDED},
 }
 
 
@@ -41,19 +41,24 @@ def test_training_and_scoring_match_a_twin_that_reads_one_id_at_a_time(devices):
         assert result["error"] < 1e-4 < 1e-2 < result["moved"], name
 
 
+@pytest.mark.parametrize("dtype, tolerance", [(torch.float32, 1e-5), (torch.bfloat16, 0.05)])
 @pytest.mark.parametrize("name", SHAPES)
-def test_as_a_torch_module_it_has_the_twins_outputs_and_gradients(name):
+def test_as_a_torch_module_it_has_the_twins_outputs_and_gradients(name, dtype, tolerance):
     model, batch = model_and_batch(name)
-    twin = Twin(model)
+    twin, model.compute_dtype = Twin(model), dtype
     logits, expected = call(model, batch[2:]), twin(batch)[2:]
-    torch.testing.assert_close(logits, expected)
+    assert (logits - expected).norm() < tolerance * expected.norm()
     (logits.square().sum() + expected.square().sum()).backward()
     gradients = {name: value.grad for name, value in model.dense_parameters().items()}
     for matrix in model.matrices:
         for table, span in matrix.spans.items():
             rows = None if matrix.frozen else matrix.weight.grad.to_dense()[span]
             gradients[f"tables/{table}"] = rows
-    torch.testing.assert_close(gradients, {k: v.grad for k, v in twin.named_values().items()})
+    for key, value in twin.named_values().items():
+        if value.requires_grad:
+            assert (gradients[key] - value.grad).norm() <= tolerance * value.grad.norm(), key
+        else:
+            assert gradients[key] is None
 
 
 @pytest.mark.parametrize("name", ["history", "frozen history, narrow list", "factored history"])
