@@ -49,6 +49,8 @@ class ColumnConfig(Section):
     """A file of `id` and `embedding`, which the table starts from."""
     freeze: bool | None = None
     """Whether the table stays at its `vectors`."""
+    scale: float | None = Field(default=None, gt=0)
+    """What the `vectors` are multiplied by on their way to the network. Unset, long ones shrink."""
     weights: str | None = Field(default=None, min_length=1)
     """The column of a list's weights, or the mark between each id and its weight, such as `:`."""
     vector_length: int | None = Field(default=None, ge=1, le=MAX_VECTOR_LENGTH)

@@ -179,3 +179,13 @@ def test_a_history_teaches_what_a_plain_list_cannot(tmp_path):
         )["auc"]
 
     assert auc("sequence", sequence="history=item") > auc("list") + 0.03
+
+
+def test_long_pretrained_vectors_shrink_unless_a_scale_is_stated(train, run):
+    def shop(run):
+        return next(table for table in dlrm.load(run).encoder.shape.tables if table.name == "shop")
+
+    assert np.sqrt(np.square(VECTORS * shop(run).scale).sum(1).mean()) == pytest.approx(0.5, 0.01)
+    own = dlrm.load(run).encoder.settings.own("shop").model_copy(update={"scale": 2.0})
+    stated = {"data.overrides": {"shop": own.model_dump(exclude_none=True)}}
+    assert shop(train("scaled", stated, max_steps=1)).scale == 2

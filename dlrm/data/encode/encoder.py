@@ -103,7 +103,7 @@ class Encoder:
         for name, rows, _, ids_per_bag in self.tables:
             own = self.settings.own(name)
             kind = own.dim, own.collisions or 0, bool(own.freeze), bool(own.weights)
-            tables.append(TableShape(name, rows, ids_per_bag, *kind))
+            tables.append(TableShape(name, rows, ids_per_bag, *kind, own.scale or 1.0))
         sequences = (SequenceShape(*sequence) for sequence in self.sequences)
         return InputShape(len(self.scales), tuple(tables), tuple(sequences))
 

@@ -36,7 +36,7 @@ _ROLES_OF_KEYS = {
     "leak_check": ("sequences",),
     "vector_length": ("vector_columns",),
     "weights": ("lists",),
-} | dict.fromkeys(("dim", "collisions", "vectors", "freeze"), ("categorical", "lists"))
+} | dict.fromkeys(("dim", "collisions", "vectors", "freeze", "scale"), ("categorical", "lists"))
 _ID_ROLES, _ALL_ROLES = ("categorical", "lists", "timestamps"), (*ROLES, "sequences")
 
 
@@ -298,6 +298,7 @@ def _check_vectors(name: str, settings: DataConfig) -> None:
     own = settings.own(name)
     for is_wrong, problem in (
         (own.freeze and not own.vectors, "freeze, but no file of vectors to stay at"),
+        (own.scale and not own.vectors, "scale, but no file of vectors to multiply"),
         (own.freeze and (own.min_count or own.max_ids), "freeze, so that no cut of ids acts"),
         (own.vectors and own.collisions, "vectors and collisions, which exclude each other"),
         (

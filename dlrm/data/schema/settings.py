@@ -23,7 +23,7 @@ READING_KEYS = (
 _SPLITTING = ("train", "valid", "holdout", "valid_fraction")
 RETRAINING_KEYS = (*READING_KEYS, "weight", "user", "negative_rate", "min_count", "max_ids")
 _LATER_KEYS = {"sequences", "max_length", "leak_check", "vector_columns", "vector_length"}
-_LATER_KEYS |= {"weights", "vectors", "freeze", *SIZE_KEYS}
+_LATER_KEYS |= {"weights", "vectors", "freeze", "scale", *SIZE_KEYS}
 
 
 def for_scanning(fitted: DataConfig, given: DataConfig | None) -> DataConfig:

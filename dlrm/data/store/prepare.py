@@ -250,19 +250,19 @@ class _Preparation:
         shutil.rmtree(out / "shared", ignore_errors=True)  # A helper may still be writing.
 
     def _with_vectors(self, schema: Schema, folder: Path) -> tuple[Schema, dict[str, Entries]]:
-        """The schema with the pretrained tables' widths, and the ids of their first rows."""
+        """The schema with the pretrained tables' widths and scales, and the ids of their first rows."""
         remove(folder)
         settings, ids = schema.settings, {}
         for number, name in enumerate([] if self.base else settings.pretrained()):
             if not self.resumed:
                 folder.mkdir(exist_ok=True)
-                ids[name], width = copy_vectors(name, settings, folder / f"{number}.bin")
-                settings = settings.with_overrides({name: {"dim": width}})
+                ids[name], found = copy_vectors(name, settings, folder / f"{number}.bin")
             elif name in self.resumed.settings.pretrained():
                 ids[name] = self.resumed.vocabularies.entries(self.resumed.id_columns[name])
-                settings = settings.with_overrides(
-                    {name: {"dim": self.resumed.settings.own(name).dim}}
-                )
+                found = self.resumed.settings.own(name)
+            else:
+                continue
+            settings = settings.with_overrides({name: found.model_dump(include={"dim", "scale"})})
         return replace(schema, settings=settings), ids
 
     def _learned_in_format_1(self, spill: Spill, log: Log) -> Sketch:

@@ -1,5 +1,6 @@
 """Copies the vectors that a table starts from into the store, in the order of the table's rows."""
 
+import math
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -17,14 +18,16 @@ from dlrm.errors import DlrmError
 
 _ID, _VECTOR = "id", "embedding"
 _BLOCK_VALUES = 1 << 22
+_TRAINED_LENGTH = 0.5
+"""About what trained rows reach. Much longer ones drown the other tables in the interaction."""
 
 
-def copy_vectors(name: str, settings: DataConfig, out: Path) -> tuple[Entries, int]:
-    """Writes the column's vectors as flat float32. Returns their ids, and their width."""
+def copy_vectors(name: str, settings: DataConfig, out: Path) -> tuple[Entries, ColumnConfig]:
+    """Writes the column's vectors as flat float32. Returns their ids, and the table's settings."""
     own = settings.own(name)
     source = Source.of(own.vectors, DataConfig(), [_ID, _VECTOR])
     spelling = source.match([_ID, _VECTOR])
-    parser, ids, width = None, Dictionary(), 0
+    parser, ids, width, squares = None, Dictionary(), 0, 0.0
     with out.open("wb") as file:
         for make_block in source.blocks([*spelling.values()]):
             if not len((block := make_block()).places):
@@ -48,11 +51,14 @@ def copy_vectors(name: str, settings: DataConfig, out: Path) -> tuple[Entries, i
                     word = parsed.text[0][row].as_py()
                     raise DlrmError(f"{block.where(block.places[row])}: the id {word!r} {problem}")
             file.write(vectors.tobytes())
+            squares += np.square(vectors, dtype=np.float64).sum()
         file.flush()
         os.fsync(file.fileno())
     if parser is None:
         raise DlrmError(f"{source.name} has no vectors")
-    return ids.entries(), width
+    shrink = _TRAINED_LENGTH / max(math.sqrt(squares / len(ids)), _TRAINED_LENGTH)
+    scale = own.scale or float(f"{shrink:.3g}")  # Rounded, so that every host finds the same.
+    return ids.entries(), ColumnConfig(dim=width, scale=scale)
 
 
 def read_vectors(path: Path, width: int) -> Iterator[np.ndarray]:
