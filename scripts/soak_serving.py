@@ -3,7 +3,7 @@
     python scripts/soak_serving.py RUN OTHER_RUN FILE.csv
 
 The runs need the same columns, with some numeric and some of ids. It fails on a wrong score or
-status, or if memory still grows in the second half: at first, the allocators' caches fill.
+status, or if resident memory ever passes that before the first swap by more than 3%.
 """
 
 import argparse
@@ -23,8 +23,9 @@ import numpy as np
 from benchmark_serving import read_rows, running
 
 import dlrm
+from dlrm.serving.limits import MAX_ROWS
 
-_CLIENTS, _MOST_GROWTH = 16, 1.05
+_CLIENTS, _MOST_GROWTH = 16, 1.03
 
 
 class Case(NamedTuple):
@@ -35,13 +36,15 @@ class Case(NamedTuple):
 
 
 def make_cases(runs: list[str], file: str) -> list[Case]:
-    """A tenth are bad, and a fiftieth rank candidates."""
+    """A tenth are bad, and a fiftieth rank candidates. One is as large as a request may be, so
+    that the first model already needs all the working memory that any will."""
     models = [dlrm.load(run) for run in runs]
     settings = models[0].encoder.settings
     rows, item, cases = read_rows(file, settings), settings.categorical[-1], []
     for n, row in enumerate(rows):
         query: Any = row | {item: [other[item] for other in rows[:n]]} if n % 50 == 1 else row
         query = rows[n - 3 : n] if n % 50 == 3 else query
+        query = row | {item: [row[item]] * MAX_ROWS} if n == 2 else query
         bad = [(row | {settings.numeric[0]: "cheap"}, 422), ({item: "x"}, 422), (file, 400)]
         query, status = (query, 200) if n % 10 else bad[n // 10 % len(bad)]
         scores = [model.predict(query) for model in models if status == 200]
@@ -89,7 +92,7 @@ def soak(runs: list[str], file: str, requests: int, swaps: int, link: Path) -> N
                 sys.exit("the model was not swapped")
             memory.append(round(metric(address, "process_resident_memory_bytes") / 2**20))
     print(f"{outcomes.total():,} requests: {dict(outcomes)}\nresident MiB by model: {memory}")
-    if outcomes["wrong"] or memory[-1] > _MOST_GROWTH * memory[len(memory) // 2]:
+    if outcomes["wrong"] or max(memory) > _MOST_GROWTH * memory[0]:
         sys.exit("failed")
 
 

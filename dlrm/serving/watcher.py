@@ -1,7 +1,9 @@
 """Keeps the model that a run folder holds now, loaded and warm."""
 
+import ctypes
 import gc
 import os
+import platform
 import threading
 import weakref
 from collections.abc import Iterator, Mapping
@@ -14,10 +16,9 @@ from dlrm.checkpoint.snapshot import MANIFEST
 from dlrm.inference.predictor import Predictor, load
 from dlrm.model import Model
 from dlrm.notes import log
-from dlrm.parallel.graphs import WARM_UP_CALLS
+from dlrm.parallel.graphs import MAX_SHAPES, WARM_UP_CALLS
 
 _POLL_SECONDS = 0.5
-_WARM_UP_ROWS = (1000, *[1] * (WARM_UP_CALLS + 1))
 
 
 class ModelWatcher:
@@ -38,8 +39,7 @@ class ModelWatcher:
 
         def watch() -> None:
             while not stopped.wait(_POLL_SECONDS):
-                if self._retired:  # Its recordings refer to it, so only a collection frees it.
-                    gc.collect()
+                self._free_retired()
                 self.refresh()
 
         thread = threading.Thread(target=watch, name="model watcher")
@@ -71,19 +71,33 @@ class ModelWatcher:
 
     def _serve(self, checkpoint: Path) -> None:
         files = _file_stamps(checkpoint)
-        predictor = load(checkpoint, **self._load_options).in_memory()
+        mapped = load(checkpoint, **self._load_options)
+        self._retired.add(mapped.model)
+        predictor = mapped.in_memory()
         _warm_up(predictor)
         self.predictor, self.checkpoint, self._served_files = predictor, checkpoint, files
         log.info("serving %s", checkpoint)
 
+    def _free_retired(self) -> None:
+        if self._retired:
+            gc.collect()  # A model's recordings refer to it, so only a collection frees it.
+            if platform.libc_ver()[0] == "glibc":  # It would keep the freed pages.
+                ctypes.CDLL(None).malloc_trim(0)
+
 
 def _warm_up(predictor: Predictor) -> None:
-    """Compiles the kernels, and records the replay of a lone row."""
+    """Compiles the kernels, and spends all of a CPU's recordings on the smallest batches.
+
+    Left to the traffic, they would take another amount of memory for each model. No large batch is
+    scored: beside the requests' own, it would add a second set of buffers to the pool for good.
+    """
     settings = predictor.encoder.settings
     unweighted = set(settings.lists) - set(settings.weighted_lists())
     row = dict.fromkeys(settings.input_columns()) | dict.fromkeys(unweighted, "0")
-    for rows in _WARM_UP_ROWS:
-        predictor.score(predictor.encoder.encode_rows([row] * rows))
+    for rows in range(1, MAX_SHAPES + 1):
+        batch = predictor.encoder.encode_rows([row] * rows)
+        for _ in range(WARM_UP_CALLS + 1):
+            predictor.score(batch)
 
 
 def _file_stamps(folder: Path) -> dict[Path, tuple[int, int, int]]:
