@@ -250,7 +250,7 @@ class _Preparation:
         shutil.rmtree(out / "shared", ignore_errors=True)  # A helper may still be writing.
 
     def _with_vectors(self, schema: Schema, folder: Path) -> tuple[Schema, dict[str, Entries]]:
-        """The schema with the pretrained tables' widths and scales, and the ids of their first rows."""
+        """The schema with each pretrained table's form, and the ids of its first rows."""
         remove(folder)
         settings, ids = schema.settings, {}
         for number, name in enumerate([] if self.base else settings.pretrained()):
