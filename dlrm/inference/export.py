@@ -64,11 +64,16 @@ class _Served(nn.Module):
         id_weights: Tensor | None,
         sequences: tuple[Tensor, ...],
     ) -> list[Tensor]:
-        # An ONNX graph cannot branch on whether one history stands for all the samples.
-        sequences = tuple(own[torch.arange(dense.shape[0]) % own.shape[0]] for own in sequences)
+        sequences = tuple(_for_each_sample(own, dense.shape[0]) for own in sequences)
         batch = Batch(dense, ids, offsets, id_weights=id_weights, sequences=sequences)
         logits = self.model.score(self.model.split(batch))
         return predictions(self.tasks, logits + self.logit_offset)
+
+
+def _for_each_sample(sequence: Tensor, samples: int) -> Tensor:
+    """One history may stand for all samples. ONNX cannot branch on that, so it sets a step of 0."""
+    step = (torch.arange(sequence.shape[0]) == 1).sum()
+    return sequence[torch.arange(samples) * step]
 
 
 def _write_onnx(served: _Served, path: Path) -> None:
