@@ -1,4 +1,5 @@
 import json
+import re
 
 import numpy as np
 import pandas as pd
@@ -55,6 +56,56 @@ def test_a_history_keeps_its_latest_ids_in_order(fit, save, join):
     ):
         found = torch.cat([batch.sequences[0] for batch in batches])
         assert found.dtype == torch.int32 and spelled(store.encoder, found) == expected
+
+
+PRINTED = {
+    "NumPy's integers": lambda ids: str(list(np.array(ids, int))),
+    "NumPy's text": lambda ids: str(list(np.array(ids, str))),
+    "NumPy's floats": lambda ids: str(np.array([*ids, np.nan], float)),
+    "None among text": lambda ids: str([None, *map(str, ids), None, None]),
+    "JSON's null": lambda ids: json.dumps([None, *ids]),
+}
+
+
+@pytest.mark.parametrize("form", PRINTED)
+def test_a_printed_history_holds_the_items_own_ids(fit, save, form):
+    histories = [[1, 20, 3], [], [20]] * 10
+    frame = pd.DataFrame({"history": histories, "item": [1, 20, 3] * 10, "y": [0, 1] * 15})
+    printed = frame.assign(history=frame.history.map(PRINTED[form]))
+    ours, plain = (fit(save(each), sequences=HISTORY) for each in (printed, frame))
+    assert ours.fingerprint == plain.fingerprint
+
+
+def test_only_what_printing_added_is_taken_out(fit, save):
+    ids = ["a null b", "nanny", "x-None", "No. 1. x"]
+    frame = pd.DataFrame({"history": [[*ids, None]] * 8, "item": ids * 2, "y": [0, 1] * 4})
+    encoder = fit(save(frame), sequences=HISTORY).encoder
+    assert sorted(vocabulary(encoder, "item")) == sorted(ids)
+    with pytest.raises(DlrmError, match="has lost its middle"):
+        encoder.encode_rows({"history": str(np.arange(2000)), "item": "nanny"})
+
+
+@pytest.mark.parametrize(
+    ("change", "note"),
+    [
+        (list, None),
+        (lambda ids: [word[1:] for word in ids], r"100% of the ids in history, such as '\d+', are"),
+        (">".join, "history.list_separator"),
+        (lambda _: [], "history is empty in every row"),
+    ],
+)
+def test_a_history_that_does_not_hold_the_items_ids_gets_a_warning(fit, save, change, note):
+    frame = watch_frame()
+    store = fit(save(frame.assign(history=frame.history.map(change))), sequences=HISTORY)
+    warnings = [each for each in store.notes if each.startswith("warning")]
+    assert re.search(note, *warnings) if note else not warnings
+
+
+def test_a_history_that_only_clicks_have_stops_the_run(fit, save):
+    frame = watch_frame(1000)
+    frame["history"] = [[*row.history, "x"] * row.y for row in frame.itertuples()]
+    with pytest.raises(DlrmError, match=r"given away by history.*how long it is"):
+        fit(save(frame, "log.parquet"), sequences=HISTORY)
 
 
 def test_the_other_inputs_are_as_without_the_history(fit, save):
@@ -199,7 +250,7 @@ def test_a_store_serves_tables_of_any_width(fit, save, tmp_path):
     )
     with pytest.raises(DlrmError, match="keeps each table's dim"):
         sizes({"data.overrides.item.dim": 8}, store.encoder)
-    with pytest.raises(DlrmError, match=r"data\.overrides is"):
+    with pytest.raises(DlrmError, match=r"data\.overrides\.item\.dim is 8, but .* with 4"):
         fit(path, base=store.encoder, overrides={"item": {"dim": 8}})
     with pytest.raises(DlrmError, match="sets dim for 'y'"):
         sizes({"data.overrides.y.dim": 8})

@@ -300,11 +300,12 @@ class Parser:
     def _bags(self, name: str, arrays: Mapping[str, pa.Array], column: pa.Array) -> _Bags:
         settings, own, weights = self.settings, self.settings.own(name), None
         marks = self._own[name].list_separator, settings.list_separator
+        if is_sequence := name in settings.sequences:  # Its ids must be spelled as its item's are.
+            column = cells.without_printing(column)
         if own.weights_mark:
             lengths, items, weights = as_weighted_lists(column, own.weights_mark, *marks)
         else:
             lengths, items = cells.as_lists(column, *marks)
-        is_sequence = name in settings.sequences
         with cells.blaming_rows(lengths):
             keys, text = _hash((self._as_ids if is_sequence else cells.as_text)(items))
         if other := own.weights_column:

@@ -25,6 +25,11 @@ THOUSANDS_POINTS = r"^-?[1-9]\d{0,2}(\.\d{3})+(,\d+)?$"
 _TRUTH = {"true": 1.0, "yes": 1.0, "t": 1.0, "y": 1.0, "false": 0, "no": 0, "f": 0, "n": 0}
 _HEX_PAIRS = np.frombuffer(bytes(range(256)).hex().encode(), np.uint16)
 _PLAIN_NUMBER = r"^-?(\d+\.?\d*|\.\d+)([eE][-+]?\d{1,2})?$"
+# Any other item matches last and whole, so that nothing within it is changed.
+_PRINTED_ITEM = (
+    r"(?:None|null|nan)(?:[,\s]+|(\])$)|(\d+)\.([\s\]])"
+    r"""|('[^']*'|"[^"]*"|[^\s,\[\]]+)"""
+)
 _UNITS_A_SECOND = {"s": 1, "ms": 1e3, "us": 1e6, "ns": 1e9}
 
 
@@ -124,6 +129,24 @@ def as_lists(cells: pa.Array, separator: str, also: str) -> tuple[np.ndarray, pa
         cells = pc.split_pattern(text, separator)
     lengths = pc.list_value_length(cells).fill_null(0).to_numpy().astype(np.int32)
     return lengths, plain(cells.flatten())
+
+
+def without_printing(cells: pa.Array) -> pa.Array:
+    """Lists as Python prints them, less what a lone id lacks: types, final points and nulls."""
+    if not pa.types.is_string(cells.type) and not pa.types.is_large_string(cells.type):
+        return cells
+    is_cut = pc.match_substring_regex(cells, r"^\[(\s*\S+\s){3}\s*\.\.\.\s").fill_null(False)
+    problem = "has lost its middle, as when NumPy prints a long array. Save the log as Parquet"
+    refuse(is_cut.to_numpy(zero_copy_only=False), problem)
+    is_odd = pc.match_substring_regex(cells, r"(?s)^\[.*(np\.|None|null|nan|\d\.[\s\]])")
+    if not pc.any(is_odd).as_py():
+        return cells
+    text = pc.replace_substring_regex(without_numpy_types(cells), _PRINTED_ITEM, r"\1\2\3\4")
+    return pc.if_else(is_odd, pc.replace_substring_regex(text, r"[,\s]+\]$", "]"), cells)
+
+
+def without_numpy_types(text: pa.Array) -> pa.Array:
+    return pc.replace_substring_regex(text, r"np\.\w+\(('[^']*'|[^()]*)\)", r"\1")
 
 
 def _unbracket(text: pa.Array, separator: str) -> pa.Array:

@@ -90,8 +90,14 @@ def refuse_contradictions(
         elif key == "features":
             agree = set(map(fold, fitted.feature_columns())) <= set(map(fold, ours))
         elif key == "overrides":
-            stated = {name: own.model_dump(exclude_none=True) for name, own in ours.items()}
-            agree = fitted.with_overrides(stated).model_dump() == fitted.model_dump()
+            differing = (
+                (f"overrides.{name}.{own_key}", value, getattr(fitted.own(name), own_key))
+                for name, own in ours.items()
+                for own_key, value in own.model_dump(exclude_none=True).items()
+                if value != getattr(fitted.own(name), own_key)
+            )
+            key, ours, theirs = next(differing, (key, None, None))
+            agree = ours == theirs
         elif key == "label":
             agree = [*map(fold, given.binary_labels)] == [*map(fold, fitted.binary_labels)]
         elif key == "regression":

@@ -27,7 +27,7 @@ from dlrm.data.threads import map_ahead
 from dlrm.errors import DlrmError
 
 _SAMPLE_ROWS, _SAMPLE_CELLS = 200_000, 16_000_000
-_MOST_CODES = 256
+_MOST_CODES, _MOST_STRANGERS = 256, 0.5
 _KEYWORDS, _FIRST_IDS = 256, 2000
 
 
@@ -78,6 +78,9 @@ def fit_encoders(
         last_seen = base.vocabularies.ages(n) + 1 if base else np.empty(0, np.int32)
         rows, ages = np.arange(len(last_seen)), np.pad(last_seen, (0, len(counts) - len(last_seen)))
         stages, notes = [], _compare_spellings(name, seen, name in settings.lists)
+        for sequence in [own for own, of in settings.sequences.items() if of == name]:
+            both = (census.counts[at].sum(axis=1) for at in (spill.tables.index(sequence), n))
+            notes += [] if table.hashed else _compare_history(sequence, name, seen, *both)
         if name in given:
             rows = given[name]
             notes.append(_coverage(name, settings, counts, rows))
@@ -144,6 +147,23 @@ def _compare_spellings(name: str, seen: Entries, are_lists: bool) -> list[str]:
         if first.setdefault(plain, word) != word:
             return [f"{name} holds both {first[plain]!r} and {word!r}, which are different ids"]
     return []
+
+
+def _compare_history(
+    sequence: str, item: str, seen: Entries, in_history: np.ndarray, as_item: np.ndarray
+) -> list[str]:
+    """A note if the history's ids are mostly not the item's. Old items alone may be the cause."""
+    if not in_history.any():
+        return [f"warning: {sequence} is empty in every row"]
+    strangers = in_history * (as_item == 0)
+    if (share := strangers.sum() / in_history.sum()) < _MOST_STRANGERS:
+        return []
+    theirs, ours = (seen.text[c.argmax()].as_py() for c in (strangers, as_item * (seen.keys != 0)))
+    return [
+        f"warning: {share:.0%} of the ids in {sequence}, such as {theirs[:40]!r}, are never in "
+        f"{item}, which holds {ours[:40]!r}. Check their spelling, any padding, and "
+        f"data.overrides.{sequence}.list_separator"
+    ]
 
 
 def _coverage(name: str, settings: DataConfig, counts: np.ndarray, given: np.ndarray) -> str:

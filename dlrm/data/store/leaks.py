@@ -44,9 +44,9 @@ def refuse_leaks(schema: Schema, spill: Spill, split: Split) -> None:
                 if table := settings.sequences.get(name):
                     raise DlrmError(
                         f"the label {label!r} is given away by {name}: whether it holds the row's "
-                        f"own {table} all but decides it, as happens with a history that was built "
-                        "after the event. Build it from earlier events only. If it was, set "
-                        f"data.overrides.{name}.leak_check=false"
+                        f"own {table}, or how long it is, all but decides it, as happens with a "
+                        "history that was built after the event. Build it from earlier events "
+                        f"only. If it was, set data.overrides.{name}.leak_check=false"
                     )
             roles = defaultdict(list)
             for name in leaks:
@@ -157,6 +157,7 @@ def _sample(
             is_own = ids == own[owners]
             is_last = np.diff(owners, append=-1) != 0
             views[name] = [(rows, np.isin(rows, owners[at])) for at in (is_own, is_own & is_last)]
+            views[name].append((rows, lengths.astype(float)))
         elif name in settings.categorical:
             is_present = (ids if name in spill.hashed else spill.keys(table, ids)) != 0
             views[name] = [(rows, ids), (rows, is_present)]
