@@ -37,6 +37,8 @@ FORMS = {
     "spark": list(map(spark, VECTORS)),
     "text": list(map(str, VECTORS.tolist())),
     "joined text": ["|".join(map(str, vector)) for vector in VECTORS],
+    "semicolons": [";".join(map(str, vector)) for vector in VECTORS],
+    "printed scalars": [str(list(vector)) for vector in VECTORS],
     "numpy text": list(map(str, VECTORS)),
 }
 
@@ -85,6 +87,11 @@ def test_a_missing_vector_scores_as_the_mean(encoder, missing):
     for vectors in [missing], [missing, VECTORS[1]]:
         dense = encoder.encode_rows([{"item": "i1", "v": v} for v in vectors]).dense
         np.testing.assert_allclose(dense, [[0, 0, 0], SCALED[1]][: len(vectors)], atol=1e-4)
+
+
+def test_nulls_in_printed_vectors_do_not_make_them_ids(fit, parquet):
+    text = [json.dumps([first or None, *rest]) for first, *rest in VECTORS.tolist()]
+    assert fit(parquet(OTHERS | {"title": text})).encoder.settings.vector_columns == ["title"]
 
 
 def test_a_long_vector_is_shrunk_to_the_size_of_16_values(fit, parquet):

@@ -8,6 +8,7 @@ import pytest
 
 from dlrm.config import load_config
 from dlrm.data import Scan, to_table
+from dlrm.data.read.source import Source
 from dlrm.errors import DlrmError
 from tests.data.logs import vocabulary
 
@@ -29,6 +30,7 @@ FORMS = {
     "arrow records": ({"tags": pa.array(RECORDS)}, None),
     "dicts": ({"tags": BAGS}, ":"),
     "text": ({"tags": joined("|")}, ":"),
+    "text with nulls": ({"tags": [text or "NULL" for text in joined("|")]}, ":"),
     "lists of text": ({"tags": [text.split("|") for text in joined("|")]}, ":"),
     "printed dicts": ({"tags": list(map(str, BAGS))}, ":"),
     "two lists": ({"tags": IDS, "w": WEIGHTS}, "w"),
@@ -135,3 +137,15 @@ def test_weights_need_a_list_and_a_column_that_exists(fit_form):
         fit_form({"tags": IDS}, "seconds")
     with pytest.raises(DlrmError, match=r"sets weights for 'tags'.*data\.categorical"):
         fit_form(*FORMS["text"], categorical=["tags"])
+
+
+@pytest.mark.parametrize("tags", [joined("|"), joined(","), list(map(json.dumps, BAGS)), BAGS])
+def test_weights_that_no_setting_names_get_a_note(fit_form, tags):
+    assert any("set its `weights` to ':'" in note for note in fit_form({"tags": tags}, None).notes)
+
+
+def test_json_objects_take_no_room_for_other_rows_ids(write):
+    path = write("".join(f'{{"tags": {{"t{n}": 0.5}}}}\n' for n in range(1000)), "log.jsonl")
+    settings = load_config(None, {"data.overrides.tags.weights": ":"}).data
+    [make_block] = Source.of(path, settings, ["tags"]).blocks(["tags"])
+    assert make_block().table.nbytes < 2 * path.stat().st_size

@@ -2,6 +2,7 @@
 
 import io
 import json
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
@@ -18,6 +19,7 @@ from dlrm.data.read.frames import merge_spellings, to_table
 from dlrm.data.read.names import check_width, fold
 
 _SEARCHED_BYTES = 1 << 18
+_OBJECT_KEY = re.compile(rb'"([^"]*)"\s*:\s*\{')
 _decode = json.JSONDecoder(parse_int=str, parse_float=str).decode
 
 
@@ -25,13 +27,16 @@ _decode = json.JSONDecoder(parse_int=str, parse_float=str).decode
 class JsonLinesReader:
     encoding: str
     schema: pa.Schema
+    maps: DataConfig | None = field(default=None, compare=False)
+    """Settings that name just the columns which may map ids to weights, if any do."""
     dates: set[str] = field(default_factory=set, compare=False)
     """The keys whose text Arrow would turn into timestamps."""
 
     @classmethod
     def open(cls, file: File, settings: DataConfig, enough: Sequence[str]) -> "JsonLinesReader":
         """Any line may bring a new key, so the search ends early only once `enough` are found."""
-        reader = cls(settings.encoding, pa.schema([]))
+        maps = {name: own for name, own in settings.overrides.items() if own.weights_mark}
+        reader = cls(settings.encoding, pa.schema([]), DataConfig(overrides=maps) if maps else None)
         keys: dict[str, None] = {}
         for chunk in text.read_chunks(file, settings.encoding, _SEARCHED_BYTES):
             block = reader.parse([chunk])
@@ -49,12 +54,15 @@ class JsonLinesReader:
     def parse(self, chunks: Sequence[Chunk]) -> Block:
         data = b"".join(chunk.content for chunk in chunks)
         block = Block(pa.table({}), chunks, np.arange(sum(chunk.length for chunk in chunks)))
+        # Arrow would give every row a field for each id of any row.
+        if self.maps and _holds_objects(data, self.maps):
+            return _line_by_line(data, block, self.maps)
         try:
             table = self._read(data)
         except pa.ArrowInvalid:
             table = None
         if table is None or len(table) != len(block.places) or any(map(_is_lossy, table.columns)):
-            return _line_by_line(data, block)
+            return _line_by_line(data, block, DataConfig())
         cells = [c if pa.types.is_nested(c.type) else _as_text(c) for c in table.columns]
         block.table = merge_spellings(pa.table(cells, names=table.column_names))
         return block
@@ -88,7 +96,12 @@ def _is_lossy(cells: pa.ChunkedArray) -> bool:
     return pa.types.is_timestamp(cells.type)
 
 
-def _line_by_line(data: bytes, block: Block) -> Block:
+def _holds_objects(data: bytes, maps: DataConfig) -> bool:
+    keys = {fold(key.decode(errors="replace")) for key in set(_OBJECT_KEY.findall(data))}
+    return not keys.isdisjoint(map(fold, maps.overrides))
+
+
+def _line_by_line(data: bytes, block: Block, maps: DataConfig) -> Block:
     """For what Arrow cannot read: bad lines, huge numbers, and keys that change their type."""
     rows = {}
     for place, line in enumerate(data.splitlines()):
@@ -103,5 +116,5 @@ def _line_by_line(data: bytes, block: Block) -> Block:
         else:
             block.passed_over["blank rows"] += 1
     check_width(block.where(0), len({key for row in rows.values() for key in row}))
-    block.table, block.places = to_table(list(rows.values())), np.array(list(rows), int)
+    block.table, block.places = to_table(list(rows.values()), maps), np.array(list(rows), int)
     return block

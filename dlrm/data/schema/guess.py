@@ -1,6 +1,7 @@
 """What one column's name and a sample of its values say about it."""
 
 import re
+import textwrap
 from collections import Counter, defaultdict
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ from dlrm.config.data import MAX_VECTOR_LENGTH
 from dlrm.data.schema import column_parsers as cells
 from dlrm.data.schema import number_lists, times
 
+WEIGHTS_ADVICE = "If it holds ids with weights, set its `weights` to ':' in data.overrides"
 _LIST_MARKS = ("^", ";", ",", "\x02", "::", "#", "~", "&", "+", "/", "\t", " ")
 _WEAK_MARKS = (":", "_", "-")
 """These more often join the parts of one id."""
@@ -43,8 +45,8 @@ _WHOLE = r"^-?\d+(\.0+)?$"
 _FRACTION = r"^-?\d*\.\d*[1-9]\d*$"
 _GROUPED = r"^-?\d{1,3}([, ]\d{3})*([.,]\d+)?$"
 _DOTTED = r"^\d+(\.\d+){2,}$|^\d+( \d+)+$"
-_VECTOR = r"(?i)^.([-+\d.e,\s]|nan|inf)*.$"
-_JOINED_NUMBERS = r"(?i)^-?\d+(\.\d+)?(e[-+]?\d+)?((\||, ?| )-?\d+(\.\d+)?(e[-+]?\d+)?){2,}$"
+_VECTOR = r"(?i)^.([-+\d.e,\s]|nan|inf|null|none|np\.float\d+\(|\))*.$"
+_JOINED_NUMBERS = r"(?i)^-?\d+(\.\d+)?(e[-+]?\d+)?((\||[,;] ?| )-?\d+(\.\d+)?(e[-+]?\d+)?){2,}$"
 _VECTORS_SEEN = 1000
 _CLOCK = r"^\d+:\d\d:\d\d$"
 _ISO_TIME = r"^\d{4}-\d\d-\d\d([T ]\d\d:\d\d.*)?$"
@@ -78,7 +80,7 @@ class Sample:
             return Guess("ignore", "is left out: it has no values")
         if not self.settings.time_format and cells.cast_text(self.distinct, pa.float64()):
             return self._role_of_numbers()
-        are_floats = self._several(r"\.\d+[|, ]") and self._nearly_all(_JOINED_NUMBERS)
+        are_floats = self._several(r"\.\d+[|,; ]") and self._nearly_all(_JOINED_NUMBERS)
         if are_floats and (guess := _role_of_vectors(self.values)).role != "ignore":
             return guess
         if self._several(re.escape(self.settings.list_separator)):
@@ -107,6 +109,11 @@ class Sample:
         many = len(self._matching(_NUMBER if _AMOUNT_NAME.search(self.name) else _FRACTION))
         is_numeric = many >= max(20, len(self.distinct) / 2) and not _ID_NAME.fullmatch(self.name)
         return Guess("numeric" if is_numeric else "categorical")
+
+    def has_weights(self) -> bool:
+        """Whether these look like `a:0.5|b:2`, or like printed maps."""
+        is_several = self._several(r":\s?-?\d*\.\d+[|,; ].*:")
+        return is_several and self._nearly_all(r":\s?[-+\d.eE]+\}?$|^\{\}$")
 
     def is_whole(self) -> bool:
         return self._nearly_all(_WHOLE)
@@ -254,7 +261,10 @@ def role_of_nested(values: pa.Array) -> Guess:
     if number_lists.is_weighted_list(values):
         return Guess("lists")
     if not cells.is_list(values.type) or pa.types.is_nested(values.type.value_type):
-        return Guess("ignore", f"is left out: {values.type} holds neither numbers nor ids")
+        # JSON's objects are read as records, with a field for each key of any row.
+        kind = textwrap.shorten(str(values.type), 80, placeholder=" ...")
+        advice = f". {WEIGHTS_ADVICE}" * pa.types.is_struct(values.type)
+        return Guess("ignore", f"is left out: {kind} holds neither numbers nor ids{advice}")
     items = values.flatten()
     if is_text := pa.types.is_string(items.type):  # As lists of mixed types are read.
         items = cells.cast_text(items, pa.float64()) or items

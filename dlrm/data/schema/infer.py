@@ -15,7 +15,7 @@ from dlrm.data.read.csv_dialect import CRITEO_CATEGORICAL, CRITEO_COLUMNS, CRITE
 from dlrm.data.read.names import brief, fold
 from dlrm.data.read.source import Source
 from dlrm.data.schema import column_parsers as cells
-from dlrm.data.schema.guess import Guess, Sample, role_of_nested, usual_length
+from dlrm.data.schema.guess import WEIGHTS_ADVICE, Guess, Sample, role_of_nested, usual_length
 from dlrm.data.schema.number_lists import is_weighted_list, without_weights
 from dlrm.data.schema.times import find_date_order
 from dlrm.errors import DlrmError
@@ -161,6 +161,10 @@ class Inference:
         if differ and not is_wanted:
             is_hashed = self._all_hashed or settings.hash_rows
             guess = Guess("ignore", ALL_DIFFERENT) if is_hashed else guess
+        if not stated and guess.role in ("lists", "categorical") and sample.has_weights():
+            guess = Guess(
+                guess.role, f"has numbers that are read as part of its ids. {WEIGHTS_ADVICE}"
+            )
         return _Found(guess, sample.how_to_read(guess.role), differ)
 
     def _unless_no_feature(self, name: str, guess: Guess, values: pa.Array) -> Guess:

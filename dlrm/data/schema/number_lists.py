@@ -78,7 +78,7 @@ def as_weighted_lists(
         ids, weights = (cells.plain(pairs.flatten()[n]) for n in (1 - place, place))
         return lengths, ids, _weights(lengths, weights)
     if not cells.is_list(column.type):
-        column = _unbrace(cells.as_text(column), mark, separator)
+        column = _unbrace(_without_placeholders(cells.as_text(column)), mark, separator)
     lengths, items = _filled(*cells.as_lists(column, separator, also))
     with cells.blaming_rows(lengths):
         parts = pc.split_pattern(cells.as_text(items), mark, max_splits=1, reverse=True)
@@ -94,17 +94,22 @@ def without_weights(text: pa.Array, mark: str) -> pa.Array:
 
 
 def _split(column: pa.Array, separator: str = "|") -> tuple[np.ndarray, pa.Array]:
-    """In text, numbers may stand in brackets, and between commas or spaces."""
+    """In text, numbers may stand in brackets, and between commas, semicolons or spaces."""
     if not cells.is_list(column.type):
-        text = pc.ascii_trim(cells.as_text(column), " \t\r\n[](){}")
-        text = pc.if_else(pc.match_substring_regex(text, cells.PLACEHOLDER), "", text)
-        text = text if separator == "|" else pc.replace_substring(text, separator, "|")
+        text = cells.without_numpy_types(cells.as_text(column))
+        text = _without_placeholders(pc.ascii_trim(text, " \t\r\n[](){}"))
+        for mark in separator, ";":
+            text = pc.replace_substring(text, mark, "|")
         # Beside another mark, a comma would be a decimal one, and must not split a number.
         marked, others = (pc.replace_substring(text, mark, " ") for mark in "|,")
         column = pc.ascii_split_whitespace(
             pc.if_else(pc.match_substring(text, "|"), marked, others)
         )
     return _filled(*cells.as_lists(column, "", ""))
+
+
+def _without_placeholders(text: pa.Array) -> pa.Array:
+    return pc.if_else(pc.match_substring_regex(text, cells.PLACEHOLDER), "", text)
 
 
 def _filled(lengths: np.ndarray, items: pa.Array) -> tuple[np.ndarray, pa.Array]:
