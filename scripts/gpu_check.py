@@ -17,13 +17,19 @@ from typing import Annotated, Any
 
 import torch
 import typer
-from benchmark import ROOT, Case, gpu_cases, run_together, speedup
+from benchmark import ROOT, Case, cases, gpu_cases, run_together, speedup
 
 TESTS = ("tests/gpu", "tests/kernels", "tests/training/test_oracle.py")
 BATCH = 65_536
 LOG_ROWS = 5_000_000
 
 Lines = Iterator[tuple[str, str]]
+
+
+def ranking_cases() -> Iterator[Case]:
+    peers = "pytorch,floor"  # The TorchRec peer has no histories.
+    yield from cases("One GPU", "train ranking", [2048, BATCH], against=peers)
+    yield from cases("One GPU", "predict ranking bf16", [128, 32768], "--precision bf16", peers)
 
 
 class Checks:
@@ -34,8 +40,8 @@ class Checks:
 
     def by_name(self) -> dict[str, Callable[[], Lines]]:
         benchmarks: dict[str, Callable[[], Lines]] = {
-            cases[0].name.rpartition(",")[0]: partial(self.benchmark, cases, arguments)
-            for cases, arguments in run_together(list(gpu_cases()))
+            together[0].name.rpartition(",")[0]: partial(self.benchmark, together, arguments)
+            for together, arguments in run_together([*ranking_cases(), *gpu_cases()])
         }
         headline = {name: run for name, run in benchmarks.items() if "mlperf " in name}
         return {"tests": self.tests, **headline, "store": self.store, "AUC": self.auc} | benchmarks
@@ -44,9 +50,9 @@ class Checks:
         output = self._python("pytest", "-q", "-n", "4", "-k", "not numba and not compile", *TESTS)
         yield "tests", output.splitlines()[-1]
 
-    def benchmark(self, cases: list[Case], arguments: list[str]) -> Lines:
+    def benchmark(self, together: list[Case], arguments: list[str]) -> Lines:
         rows = self._bench(*arguments[1:])
-        for case in cases:
+        for case in together:
             result = {row["system"]: row for row in rows if row["batch_size"] == case.batch}
             yield case.name, f"{result['dlrm']['ms_per_step']:.3f} ms, speed-up {speedup(result)}"
 
