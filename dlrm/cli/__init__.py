@@ -24,7 +24,7 @@ from dlrm.errors import DlrmError, StoppedError
 from dlrm.notes import show_notes
 
 app = typer.Typer(
-    help="Train DLRM click models on your own log, on any number of devices.",
+    help="Train DLRM click and ranking models on your own log, on any number of devices.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,

@@ -20,7 +20,7 @@ Valid = Annotated[
     list[str] | None, Option("--valid", help="Validation data. By default a tenth is held out.")
 ]
 Label = Annotated[
-    list[str] | None, Option("--label", metavar="A,B", help="The column to predict, or several.")
+    list[str] | None, Option("--label", metavar="A,B", help="Yes-or-no columns to predict.")
 ]
 Regression = Annotated[
     list[str] | None, Option("--regression", metavar="A,B", help="Columns of numbers to predict.")
@@ -35,7 +35,7 @@ Numeric = Annotated[
     list[str] | None, Option("--numeric", metavar="A,B", help="Columns of numbers.")
 ]
 Lists = Annotated[
-    list[str] | None, Option("--lists", metavar="A,B", help="Columns of lists of ids.")
+    list[str] | None, Option("--lists", metavar="A,B", help="Columns of id lists, weighted or not.")
 ]
 Timestamps = Annotated[
     list[str] | None, Option("--timestamps", metavar="A,B", help="Columns of dates or times.")
@@ -45,7 +45,9 @@ VectorColumns = Annotated[
 ]
 Sequence = Annotated[
     list[str] | None,
-    Option("--sequence", metavar="HISTORY=ITEM", help="An ordered list of a column's ids."),
+    Option(
+        "--sequence", metavar="HISTORY=ITEM", help="Earlier ids of ITEM, oldest first. Repeatable."
+    ),
 ]
 Ignore = Annotated[
     list[str] | None, Option("--ignore", metavar="A,B", help="Columns to leave out.")

@@ -26,7 +26,7 @@ def predict(
     model: options.Model = None,
     assignments: options.Set = None,
 ) -> None:
-    """Write each row's probability of a click, in input order."""
+    """Write each row's prediction for every label, in input order."""
     how = {"batch_size": batch_size, "precision": precision, "quantize": quantize}
     what: dict[str, Any] = {
         "run": str(run),

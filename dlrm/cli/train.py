@@ -37,7 +37,7 @@ def train(
     model: options.Model = None,
     assignments: options.Set = None,
 ) -> None:
-    """Train a model on a click log. The same command resumes a run that was cut short."""
+    """Train a model on a labelled log. The same command resumes a run that was cut short."""
     run = dlrm.train(
         config,
         train=train,
