@@ -87,7 +87,8 @@ def _write_onnx(served: _Served, path: Path) -> None:
     names += [f"sequence_{number}" for number in range(len(sequences))]
     free = {0: torch.export.Dim.DYNAMIC}
     bags = free if shape.tables else None
-    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    for logger in "torch.onnx", "onnx_ir":
+        logging.getLogger(logger).setLevel(logging.ERROR)
     with torch.no_grad(), warnings.catch_warnings(action="ignore", category=FutureWarning):
         program = torch.onnx.export(
             served,
