@@ -94,6 +94,15 @@ def test_nulls_in_printed_vectors_do_not_make_them_ids(fit, parquet):
     assert fit(parquet(OTHERS | {"title": text})).encoder.settings.vector_columns == ["title"]
 
 
+def test_one_word_among_vectors_does_not_make_them_ids(fit, parquet):
+    def fit_with(word):
+        return fit(parquet(OTHERS | {"title": [[word, 1.5, 2], *VECTORS[1:].tolist()]}))
+
+    assert fit_with("n/a").encoder.settings.vector_columns == ["title"]
+    with pytest.raises(DlrmError, match="is not a vector of numbers"):
+        fit_with("oops")
+
+
 def test_a_long_vector_is_shrunk_to_the_size_of_16_values(fit, parquet):
     store = fit(parquet(OTHERS | {"v": RANDOM.normal(size=(ROWS, 100))}))
     assert next(store.train.batches(ROWS)).dense.square().sum(1).mean() == pytest.approx(16)

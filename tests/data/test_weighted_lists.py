@@ -149,3 +149,10 @@ def test_json_objects_take_no_room_for_other_rows_ids(write):
     settings = load_config(None, {"data.overrides.tags.weights": ":"}).data
     [make_block] = Source.of(path, settings, ["tags"]).blocks(["tags"])
     assert make_block().table.nbytes < 2 * path.stat().st_size
+
+
+@pytest.mark.parametrize("tags", [{"a": "high"}, {"a": 1, "b": None}, {"a": 1, "b": np.nan}])
+def test_a_bad_weight_in_one_map_for_all_rows_is_named(fit_form, tags):
+    encoder = fit_form(*FORMS["map"]).encoder
+    with pytest.raises(DlrmError, match="has a weight that is not a finite number"):
+        encoder.encode_rows({"user": ["u", "v", "u"], "plain": "q", "tags": tags})

@@ -18,6 +18,8 @@ from dlrm.errors import DlrmError
 WEIGHT_NAME = re.compile(r"(?i).*(weight|score|value|count)s?|w")
 """Of the field that holds the weight, in a record of an id and its weight."""
 
+_WORD = re.compile(r"(?i)(?!null$|none$|nan?$)[-+.\w]+")
+"""Text that may be meant as a weight, but not as ids with their weights, or as none."""
 _BAGS = (list, tuple, np.ndarray, Set)
 _ARROW_TYPES = {str: pa.string(), int: pa.int64(), float: pa.float64()}
 _NO_SETTINGS, _FEW_ROWS = DataConfig(), 16
@@ -169,10 +171,12 @@ def _maps(settings: DataConfig) -> set[str]:
 
 
 def _is_map(value: Any) -> bool:
-    """From ids to weights. A column that is keyed by its frame's index holds no numbers."""
+    """From ids to weights. A column that is keyed by its frame's index holds lists, or nothing."""
     if not isinstance(value, Mapping):
         return False
-    return all(isinstance(weight, Real) and not _is_missing(weight) for weight in value.values())
+    cells = [cell for cell in value.values() if not _is_missing(cell)]
+    is_weight = (isinstance(c, Real) or (isinstance(c, str) and _WORD.fullmatch(c)) for c in cells)
+    return not value or (bool(cells) and all(is_weight))
 
 
 def _is_record(item: Any) -> bool:

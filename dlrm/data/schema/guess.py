@@ -267,7 +267,9 @@ def role_of_nested(values: pa.Array) -> Guess:
         return Guess("ignore", f"is left out: {kind} holds neither numbers nor ids{advice}")
     items = values.flatten()
     if is_text := pa.types.is_string(items.type):  # As lists of mixed types are read.
-        items = cells.cast_text(items, pa.float64()) or items
+        # A few words are missing values or bad rows, and no reason for another role.
+        read = cells.split_numbers(cells.as_text(items), [])[0]
+        items = pa.array(read) if np.isnan(read).sum() <= len(read) / 10 else items
     if not pa.types.is_floating(items.type) and not pa.types.is_decimal(items.type):
         return Guess("lists")
     numbers = cells.as_numbers(items)
