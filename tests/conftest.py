@@ -2,6 +2,9 @@ import os
 import sys
 from pathlib import Path
 
+# Two test processes share the cores, so a thread that spins while it waits holds up the other's.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings

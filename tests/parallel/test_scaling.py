@@ -42,7 +42,7 @@ def count_work(world, samples):
         return group(rows, *arguments)
 
     def count_rows(rows, _):
-        counts["bytes read"] += sum(array.nbytes for array in rows if array is not None)
+        counts["bytes read"] += sum(array.nbytes for array in rows.arrays().values())
 
     exchange.kernels = SimpleNamespace(**vars(replica.kernels) | {"group": counted_group})
     shares = samples.batches(SHARE * world.size, 0, (0, 0), count_rows, world.share)

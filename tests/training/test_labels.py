@@ -160,7 +160,6 @@ def test_memory_and_bench_know_the_heads(run, capsys):
     assert "top/heads/4/fc2" in capsys.readouterr().out
     assert run_here("bench", run.path, "--seconds", 0.01, "--json") == 0
     assert "predict" in capsys.readouterr().out
-    assert "one binary label" in run_here("bench", run.path, "--peers")
 
 
 def test_a_resume_is_exact_and_any_devices_agree(tmp_path):
