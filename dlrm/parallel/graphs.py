@@ -28,9 +28,9 @@ WARM_UP_CALLS = 2
 """A shape's first calls run eagerly: they compile kernels and set up cuBLAS and NCCL."""
 MAX_SHAPES = 16
 _MIN_IDS, _MIN_PADDED_SAMPLES = 1024, 64
-_SMALL_SAMPLES, _SMALL_IDS = 512, 1 << 17
+_SMALL_SAMPLES, _SMALL_IDS = 2048, 1 << 17
 """The largest batch that a CPU replays. A larger one gains little, and would keep much memory."""
-_MAX_CPU_SAMPLES = 2048
+_MAX_CPU_SAMPLES = 4096
 """Over all recordings of one function, each of which keeps its own activations."""
 
 

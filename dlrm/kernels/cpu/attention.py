@@ -8,17 +8,18 @@ from torch import Tensor
 
 from dlrm.kernels.cpu.buffers import empty
 from dlrm.kernels.cpu.launch import Kernel, Pointer, inlined, thread_range
-from dlrm.kernels.cpu.simd import fma, load, reduce_sum, splat, store
+from dlrm.kernels.cpu.simd import fma, load, prefetch, reduce_sum, splat, store
 
 _LANES = 16
 
 
 @inlined
 def _dots(out: Pointer, vector: Pointer, keys: Pointer, length: int, dim: int) -> None:
-    """`keys` [length, dim] times `vector`."""
+    """`keys` [length, dim] times `vector`. Prefetches the next sample's keys."""
     for position in range(length):
         key, total = keys + position * dim, splat(0.0, _LANES)
         for k in range(0, dim, _LANES):
+            prefetch(key + length * dim + k)
             total = fma(load(vector + k, _LANES, dim - k), load(key + k, _LANES, dim - k), total)
         out[position] = reduce_sum(total)
 

@@ -27,15 +27,15 @@ def bag_start(offsets: Pointer, bag: int) -> int:
 
 @inlined
 def prefetch_distance(dim: int) -> int:
-    """How many rows ahead to prefetch, to keep a few dozen cache lines in flight."""
-    return 8 + 512 // max(dim, 16)
+    """How many rows ahead to prefetch. Most are cached, so it takes many to keep memory busy."""
+    return 8 + 8192 // max(dim, 48)
 
 
 @inlined
-def prefetch_row(matrix: Pointer, row: int, dim: int) -> None:
-    for column in range(0, dim, 16):
-        prefetch(matrix + row * dim + column)
-    prefetch(matrix + (row * dim + dim - 1))
+def _prefetch_part(values: Pointer, count: int) -> None:
+    for column in range(0, count, 16):
+        prefetch(values + column)
+    prefetch(values + (count - 1))
 
 
 @inlined
@@ -56,14 +56,14 @@ def gather_sum(
     for column in range(0, wide_columns, 64):
         wide = splat(0.0, 64)
         for k in range(start, stop):
-            prefetch_row(matrix + indices[min(k + ahead, end - 1)] * dim + column, 0, 64)
+            _prefetch_part(matrix + indices[min(k + ahead, end - 1)] * dim + column, 64)
             values = load(matrix + indices[k] * dim + column, 64)
             wide = fma(scales[indices[k]], values, wide) if scales else wide + values
         store(total + column, wide)
     for column in range(wide_columns, dim, 16):
         narrow = splat(0.0, 16)
         for k in range(start, stop):
-            prefetch_row(matrix + indices[min(k + ahead, end - 1)] * dim + column, 0, 16)
+            _prefetch_part(matrix + indices[min(k + ahead, end - 1)] * dim + column, 16)
             some = load(matrix + indices[k] * dim + column, 16, dim - column)
             narrow = fma(scales[indices[k]], some, narrow) if scales else narrow + some
         store(total + column, narrow, dim - column)
@@ -128,6 +128,14 @@ def _lookup(
 ) -> None:
     first, last = thread_range(bags)
     end, ahead = bag_start(offsets, last), prefetch_distance(dim)
+    if not offsets and not scales:  # A plain copy, whose short loop keeps more rows in flight.
+        for bag in range(first, last):
+            row, later = weight + rows[bag] * dim, weight + rows[min(bag + ahead, end - 1)] * dim
+            prefetch(later + (dim - 1))
+            for k in range(0, dim, 16):
+                prefetch(later + k)
+                store(sums + bag * dim + k, load(row + k, 16, dim - k), dim - k)
+        return
     for bag in range(first, last):
         start, stop = bag_start(offsets, bag), bag_start(offsets, bag + 1)
         gather_sum(sums + bag * dim, weight, scales, dim, rows, start, stop, end, ahead)

@@ -25,22 +25,30 @@ from dlrm.kernels.cpu.simd import (
     trailing_zeros,
     where_positive,
 )
-from dlrm.kernels.instructions import HAS_AVX512
+from dlrm.kernels.instructions import HAS_AVX512, IS_BOUND_BY_LOADS
 
 _TILE = 64
 _TILE_AREA = _TILE * _TILE
 _EIGHT_ROWS = 8 * _TILE
 _PACKED_SIZE = _TILE_AREA + 2 * _TILE + 16
-"""The floats in a packed tile: its values, a 64-bit mask per row, and the count of nonzeros."""
+"""The floats in a packed tile: its values, a 64-bit mask per row, and how many they pick."""
 
 _PANEL = 128 if HAS_AVX512 else 64
 """A panel's columns fill eight registers, which is what keeps two FMA units busy."""
 _STRIP = _PANEL // 4
 _PANEL_AREA = _TILE * _PANEL
 
+_GROUP = 2 if IS_BOUND_BY_LOADS else 1
+"""How many rows share a mask, and so each load from the panel. Sharing skips fewer zeros."""
+_SPARSE_COST = 0.9 if IS_BOUND_BY_LOADS else 1.4
+"""The time of a product that a mask picks, where one in the dense loop takes 1."""
+
 _BAND = 8
 """How many row tiles at most share one copy of a panel, so that their sums fit in L2."""
 _BAND_AREA = _BAND * _PANEL_AREA
+
+Source = tuple[Pointer, int, int]
+"""A panel in the right matrix: its corner, its stride or 0 for none, and its tiles' distance."""
 
 
 @inlined
@@ -56,9 +64,11 @@ def _tile_size(count: int, tile: int) -> int:
 @inlined
 def _mark_nonzeros(tile: Pointer, rows: int) -> None:
     masks, count = as_int64(tile + _TILE_AREA), 0
-    for row in range(rows):
+    for row in range(0, rows, _GROUP):
         masks[row] = nonzero_bits(load(tile + row * _TILE, _TILE))
-        count += popcount(masks[row])
+        if _GROUP == 2:
+            masks[row] |= nonzero_bits(load(tile + (row + 1) * _TILE, _TILE))
+        count += _GROUP * popcount(masks[row])
     masks[_TILE] = count
 
 
@@ -125,6 +135,16 @@ def _copy_panel(
 
 
 @inlined
+def _prefetch_source(source: Source, row: int) -> None:
+    """One row of each tile that a panel will be copied from."""
+    corner, stride, between_tiles = source
+    if stride:
+        for tile in range(_PANEL // _TILE):
+            for line in range(0, _TILE, 16):
+                prefetch(corner + tile * between_tiles + row * stride + line)
+
+
+@inlined
 def _matmul_add_tile(
     out: Pointer,
     out_stride: int,
@@ -136,31 +156,33 @@ def _matmul_add_tile(
     depth: int,
     width: int,
     relu: bool,
-    next_panel: Pointer,
-    prefetch_stride: int,
+    next_source: Source,
 ) -> None:
-    """`out = addend + tile @ panel`: sparse below about 70% nonzeros, and otherwise dense.
+    """`out = addend + tile @ panel`: by the masks, unless a dense product is cheaper.
 
-    Prefetches `next_panel` meanwhile, unless `prefetch_stride` is 0.
+    Prefetches `next_source` meanwhile.
     """
     masks = as_int64(tile + _TILE_AREA)
-    if depth and 1.4 * masks[_TILE] * _PANEL < height * depth * round_up(width, _STRIP):
-        for row in range(height):
+    if depth and _SPARSE_COST * masks[_TILE] * _PANEL < height * depth * round_up(width, _STRIP):
+        for row in range(0, height, _GROUP):
             sums, mask = load(addend + row * addend_stride, _PANEL), masks[row]
-            if prefetch_stride:
-                for line in range(0, _TILE, 16):
-                    prefetch(next_panel + row * prefetch_stride + line)
+            more = load(addend + (row + _GROUP - 1) * addend_stride, _PANEL)
+            for r in range(_GROUP):
+                _prefetch_source(next_source, row + r)
             while mask:
                 k = trailing_zeros(mask)
-                sums = fma(tile[row * _TILE + k], load(panel + k * _PANEL, _PANEL), sums)
+                values = load(panel + k * _PANEL, _PANEL)
+                sums = fma(tile[row * _TILE + k], values, sums)
+                if _GROUP == 2:
+                    more = fma(tile[(row + 1) * _TILE + k], values, more)
                 mask &= mask - 1
             store(out + row * out_stride, relu_lanes(sums) if relu else sums, width)
+            if _GROUP == 2 and row + 1 < height:
+                store(out + (row + 1) * out_stride, relu_lanes(more) if relu else more, width)
         return
     for row in range(0, height, 4):
         for column in range(0, width, _STRIP):
-            if prefetch_stride:
-                for line in range(4):
-                    prefetch(next_panel + (row + line) * prefetch_stride + column)
+            _prefetch_source(next_source, row + column // _STRIP)
             start = addend + row * addend_stride + column
             strips = (
                 load(start, _STRIP),
@@ -200,6 +222,8 @@ def _matmul_packed(
     threads = thread_count()
     while bands < row_tiles and bands * panels % threads and bands * panels < 8 * threads:
         bands += 1
+    stride = depth if right_transposed else columns
+    down, across = (_TILE, _TILE * stride) if right_transposed else (_TILE * stride, _TILE)
     first, last = thread_range(bands * panels)
     for block in range(first, last):
         band, column = block // panels, block % panels * _PANEL
@@ -208,10 +232,7 @@ def _matmul_packed(
         store(biases, load(bias + column, _PANEL, width) if bias else splat(0.0, _PANEL))
         for k in range(depth_tiles):
             length, is_last = _tile_size(depth, k), k == depth_tiles - 1
-            corner = (
-                column * depth + k * _TILE if right_transposed else k * _TILE * columns + column
-            )
-            stride = depth if right_transposed else columns
+            corner = k * down + column // _TILE * across
             _copy_panel(panel, right + corner, stride, length, width, right_transposed)
             for i in range(top, bottom):
                 sums = band_sums + (i - top) * _PANEL_AREA
@@ -226,8 +247,11 @@ def _matmul_packed(
                     length,
                     width if is_last else round_up(width, _STRIP),
                     relu if is_last else False,
-                    right + corner + (_TILE if right_transposed else _TILE * columns),
-                    stride if i == bottom - 1 and not is_last else 0,
+                    (
+                        right + corner + down,
+                        stride if i == bottom - 1 and not is_last else 0,
+                        across,
+                    ),
                 )
 
 

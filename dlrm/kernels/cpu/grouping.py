@@ -16,7 +16,7 @@ from dlrm.kernels.cpu.launch import (
     thread_range,
     thread_state,
 )
-from dlrm.kernels.cpu.simd import as_int64
+from dlrm.kernels.cpu.simd import as_int64, prefetch_to_write
 from dlrm.kernels.interface import RowGroups
 
 _MAX_DIGIT_BITS = 12
@@ -48,6 +48,7 @@ def _radix_pass(
         digit = key >> shift & digits - 1
         position = positions[digit]
         out[position], positions[digit] = key, position + 1
+        prefetch_to_write(out + position + 16)  # The CPU cannot follow this many streams.
     barrier()
 
 

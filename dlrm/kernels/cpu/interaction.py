@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from dlrm.kernels.cpu.buffers import empty, scratch
+from dlrm.kernels.cpu.dots import BLOCK_COLUMNS, BLOCK_ROWS, dot_block
 from dlrm.kernels.cpu.launch import Kernel, Pointer, inlined, thread_id, thread_range
 from dlrm.kernels.cpu.microkernels import (
     add_outer_product,
@@ -11,7 +12,7 @@ from dlrm.kernels.cpu.microkernels import (
     round_up,
     transpose,
 )
-from dlrm.kernels.cpu.simd import Vector, load, splat, store
+from dlrm.kernels.cpu.simd import Vector, load, prefetch, splat, store
 from dlrm.kernels.instructions import HAS_AVX512
 
 _LANES = 16
@@ -80,29 +81,22 @@ def _interact(
     outputs: int,
 ) -> None:
     """Per sample, the lower triangle of `V @ V.T`, where V is [tables + 1, dim]."""
-    count = tables + 1
-    padded_count, stride = round_up(count, _LANES), round_up(dim, _LANES)
+    count, stride = tables + 1, round_up(dim, _LANES)
     vectors = _zeroed_workspace(workspace, workspace_size)
-    transposed = vectors + padded_count * stride
-    gram = transposed + padded_count * stride
-    out_row = gram + padded_count * padded_count
+    out_row = vectors + round_up(count, BLOCK_ROWS) * stride
     first, last = thread_range(samples)
     for sample in range(first, last):
         _stack(vectors, stride, bottom + sample * dim, bags + sample * tables * dim, tables, dim)
-        transpose(transposed, padded_count, vectors, stride, count, dim)
-        for i in range(0, count, _ROWS):
-            for j in range(0, i + _ROWS, _LANES):
-                dots = _matmul_block(
-                    vectors + i * stride, stride, transposed + j, padded_count, dim
-                )
-                for r in range(_ROWS):
-                    store(gram + (i + r) * padded_count + j, dots[r])
-        # Full-width stores are much faster than partial ones. The next row overwrites the excess.
-        _copy_padded(out_row, vectors, stride)
-        pairs = out_row + dim
-        for i in range(count):
-            _copy_padded(pairs, gram + i * padded_count, round_up(i + itself, _LANES))
-            pairs += i + itself
+        _copy_padded(out_row, bottom + sample * dim, dim)
+        for i in range(0, count, BLOCK_ROWS):
+            for k in range(i * dim, (i + BLOCK_ROWS) * dim, _LANES):
+                prefetch(bags + (sample + 1) * tables * dim + k)
+            # Right to left, so that what a row writes past its end is overwritten by the next row.
+            for j in range(i + BLOCK_ROWS - BLOCK_COLUMNS, -1, -BLOCK_COLUMNS):
+                dots = dot_block(vectors + i * stride, vectors + j * stride, stride)
+                for r in range(BLOCK_ROWS):
+                    pairs_above = (i + r) * (i + r - 1 + 2 * itself) >> 1
+                    store(out_row + dim + pairs_above + j, dots[r])
         _copy(out + sample * outputs, out_row, outputs)
 
 
@@ -148,7 +142,9 @@ def _interact_backward(
                         direct = load(grad + sample * outputs + k, _LANES, dim - k)
                         store(bottom_grad + bottom_offset + k, sums[0] + direct, dim - k)
                     elif i + r < count:
-                        store(bags_grad + bags_offset + (i + r - 1) * dim + k, sums[r], dim - k)
+                        at = bags_offset + (i + r - 1) * dim + k
+                        store(bags_grad + at, sums[r], dim - k)
+                        prefetch(bags + at + tables * dim)
 
 
 def _launch_arguments(
@@ -160,7 +156,7 @@ def _launch_arguments(
         raise ValueError(f"bags of {list(bags.shape)} do not go with {list(bottom.shape)}")
     outputs = dim + (tables + 1) * (tables + 2 * itself) // 2
     padded_count, stride = tables + _LANES - tables % _LANES, dim + -dim % _LANES
-    size = 2 * padded_count * (padded_count + stride) + stride + _LANES
+    size = padded_count * (2 * padded_count + stride) + stride
     workspace = scratch(torch.get_num_threads() * size)
     inputs = bottom.contiguous(), bags.contiguous(), workspace, size
     cost_ns = samples * padded_count * padded_count * stride // 32

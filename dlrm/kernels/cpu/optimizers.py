@@ -11,13 +11,17 @@ from torch import Tensor
 
 from dlrm.kernels.cpu.buffers import empty, scratch
 from dlrm.kernels.cpu.dropout import random_bits
-from dlrm.kernels.cpu.embedding_bag import gather_sum, prefetch_distance, prefetch_row
-from dlrm.kernels.cpu.launch import Kernel, Pointer, inlined, thread_count, thread_id, thread_range
-from dlrm.kernels.cpu.simd import fma, load, null, reduce_sum, splat, sqrt, store
+from dlrm.kernels.cpu.embedding_bag import gather_sum, prefetch_distance
+from dlrm.kernels.cpu.launch import Kernel, Pointer, inlined, thread_id, thread_range
+from dlrm.kernels.cpu.simd import fma, load, null, prefetch_to_write, reduce_sum, splat, sqrt, store
 from dlrm.kernels.interface import ADAGRAD_EPSILON, RowGradient, UpdateRule
 
-_CHUNK = 256
-"""Groups go to threads round-robin in chunks of this size, as group sizes vary by table."""
+_ROW_COST = 4
+"""Writing a row takes about as long as adding this many gradients to its sum."""
+_ROWS_AHEAD = 24
+"""How far ahead to prefetch the rows to update. They are distinct, so few are cached."""
+_DENSE_AHEAD = 1024
+"""The same for dense weights, which every core has read."""
 _LANES = 16
 _SCRATCH_GAP = 64
 """The floats between two threads' scratch rows, which must not share a cache line."""
@@ -34,6 +38,27 @@ def _kernel_arguments(gradient: RowGradient) -> Gradient:
 
 
 @inlined
+def _thread_groups(gradient: Gradient) -> tuple[int, int]:
+    """This thread's `(start, stop)` among the groups, by their cost: their sizes vary by table."""
+    _, _, count, starts, _ = gradient
+    low, high = thread_range(starts[count[0]] + _ROW_COST * count[0])
+    return _first_group_from(low, starts, count[0]), _first_group_from(high, starts, count[0])
+
+
+@inlined
+def _first_group_from(cost: int, starts: Pointer, count: int) -> int:
+    """Bisects for the first group that has at least `cost` before it."""
+    low, high = 0, count
+    while low < high:
+        middle = (low + high) // 2
+        if starts[middle] + _ROW_COST * middle < cost:
+            low = middle + 1
+        else:
+            high = middle
+    return low
+
+
+@inlined
 def _sum_group(total: Pointer, group: int, gradient: Gradient, ahead: int) -> None:
     values, dim, count, starts, bags = gradient
     start, stop = np.int64(starts[group]), np.int64(starts[group + 1])
@@ -42,11 +67,10 @@ def _sum_group(total: Pointer, group: int, gradient: Gradient, ahead: int) -> No
 
 @Kernel
 def _sum_rows(sums: Pointer, *gradient: Any) -> None:
-    dim, count = gradient[1], gradient[2][0]
+    dim, (first, last) = gradient[1], _thread_groups(gradient)
     ahead = prefetch_distance(dim)
-    for chunk in range(thread_id() * _CHUNK, count, thread_count() * _CHUNK):
-        for group in range(chunk, min(chunk + _CHUNK, count)):
-            _sum_group(sums + group * dim, group, gradient, ahead)
+    for group in range(first, last):
+        _sum_group(sums + group * dim, group, gradient, ahead)
 
 
 def sum_rows(gradient: RowGradient) -> Tensor:
@@ -54,6 +78,13 @@ def sum_rows(gradient: RowGradient) -> Tensor:
     sums = empty(gradient.groups.rows.numel(), dim)
     _sum_rows(gradient.groups.bags.numel() * dim // 2, sums, *_kernel_arguments(gradient))
     return sums
+
+
+@inlined
+def _prefetch_row(matrix: Pointer, row: int, dim: int) -> None:
+    for column in range(0, dim, _LANES):
+        prefetch_to_write(matrix + row * dim + column)
+    prefetch_to_write(matrix + (row * dim + dim - 1))
 
 
 @inlined
@@ -110,31 +141,30 @@ def _update_rows(
     *gradient: Any,
 ) -> None:
     """The weights are either `fp32` or `bf16`, and at most one of the two states is given."""
-    dim, count = gradient[1], gradient[2][0]
+    dim, (first, last) = gradient[1], _thread_groups(gradient)
     lr, decay_factor = lr_pointer[0], 1 - lr_pointer[0] * weight_decay
     if lr == 0:
         return
     total, ahead = workspace + thread_id() * (dim + _SCRATCH_GAP), prefetch_distance(dim)
-    for chunk in range(thread_id() * _CHUNK, count, thread_count() * _CHUNK):
-        for group in range(chunk, min(chunk + _CHUNK, count)):
-            row, prefetched_row = rows[group], rows[min(group + ahead, count - 1)]
-            _sum_group(total, group, gradient, ahead)
-            row_lr, squares = lr, state
-            if state:
-                prefetch_row(state, prefetched_row, dim)
-                squares = state + row * dim
-            if row_state:
-                prefetch_row(row_state, prefetched_row, 1)
-                row_lr = lr / _rowwise_denominator(row_state + row, total, dim)
-            if fp32:
-                prefetch_row(fp32, prefetched_row, dim)
-                _optimizer_step(
-                    fp32 + row * dim, fp32 + row * dim, squares, total, dim, decay_factor, row_lr
-                )
-            else:
-                prefetch_row(bf16, prefetched_row, dim)
-                _optimizer_step(total, bf16 + row * dim, squares, total, dim, decay_factor, row_lr)
-                _round_stochastically(bf16 + row * dim, total, dim, key[0], rounding_rows[group])
+    for group in range(first, last):
+        row, prefetched_row = rows[group], rows[min(group + _ROWS_AHEAD, last - 1)]
+        _sum_group(total, group, gradient, ahead)
+        row_lr, squares = lr, state
+        if state:
+            _prefetch_row(state, prefetched_row, dim)
+            squares = state + row * dim
+        if row_state:
+            _prefetch_row(row_state, prefetched_row, 1)
+            row_lr = lr / _rowwise_denominator(row_state + row, total, dim)
+        if fp32:
+            _prefetch_row(fp32, prefetched_row, dim)
+            _optimizer_step(
+                fp32 + row * dim, fp32 + row * dim, squares, total, dim, decay_factor, row_lr
+            )
+        else:
+            _prefetch_row(bf16, prefetched_row, dim)
+            _optimizer_step(total, bf16 + row * dim, squares, total, dim, decay_factor, row_lr)
+            _round_stochastically(bf16 + row * dim, total, dim, key[0], rounding_rows[group])
 
 
 def update_rows(
@@ -166,11 +196,10 @@ def _update_dense(
     if lr == 0:
         return
     first, last = thread_range((count + _LANES - 1) // _LANES)
-    start, stop = first * _LANES, min(last * _LANES, count)
-    squares = state + start if state else state
-    _optimizer_step(
-        weight + start, weight + start, squares, gradient + start, stop - start, decay_factor, lr
-    )
+    for k in range(first * _LANES, last * _LANES, _LANES):
+        prefetch_to_write(weight + k + _DENSE_AHEAD)
+        squares, lanes = state + k if state else state, min(count - k, _LANES)
+        _optimizer_step(weight + k, weight + k, squares, gradient + k, lanes, decay_factor, lr)
 
 
 def update_dense(weight: Tensor, state: Tensor | None, gradient: Tensor, rule: UpdateRule) -> None:

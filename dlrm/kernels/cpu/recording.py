@@ -18,6 +18,14 @@ from dlrm.kernels.cpu.buffers import private_scratch
 from dlrm.kernels.cpu.launch import Action, thread_state
 
 _READS_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+_aten = torch.ops.aten
+_OUT_VARIANTS: dict[object, Callable[..., Tensor]] = {
+    _aten.add.Tensor: torch.add,
+    _aten.mul.Tensor: torch.mul,
+    _aten.cat.default: torch.cat,
+    _aten.stack.default: torch.stack,
+}
+"""The operations that make a step's large tensors."""
 
 
 class CpuRecorder:
@@ -68,7 +76,7 @@ class _TorchRecorder(TorchDispatchMode):
         if schema.is_mutable:
             recording.append(call)
             return kwargs.get("out", args[0]) if schema.returns else None
-        if operation is torch.ops.aten.native_batch_norm.default and args[5]:
+        if operation is _aten.native_batch_norm.default and args[5]:
             # In training it updates the running statistics, though its schema does not say so.
             args = (*args[:3], None, None, *args[5:])
         # This changes nothing that exists, so it can run now to give its results their memory.
@@ -83,7 +91,12 @@ def _memories(values: Any) -> set[int]:
     return {tensor.untyped_storage().data_ptr() for tensor in tensors}
 
 
-def _into(results: Any, call: Callable[[], Any]) -> Action:
+def _into(results: Any, call: functools.partial[Any]) -> Action:
+    """What repeats `call` and leaves its results in `results`: directly, where torch can."""
+    if call.func is _aten._to_copy.default:
+        return functools.partial(results.copy_, call.args[0])
+    if call.func in _OUT_VARIANTS:
+        return functools.partial(_OUT_VARIANTS[call.func], *call.args, **call.keywords, out=results)
     if isinstance(results, Tensor):
         return lambda: results.copy_(call())
     return lambda: [

@@ -59,7 +59,7 @@ def simd_intrinsic(result: Callable[..., Any]) -> Callable[[Callable[..., Any]],
     return define
 
 
-def _call_llvm(builder: Any, name: str, result: Any, *values: Any) -> Any:
+def call_llvm(builder: Any, name: str, result: Any, *values: Any) -> Any:
     function = ir.FunctionType(result, [value.type for value in values])
     return builder.call(cgutils.get_or_insert_function(builder.module, function, name), values)
 
@@ -110,7 +110,7 @@ def load(builder: Any, pointer: Any, width: Any, count: Any = None) -> Any:
             name = f"llvm.masked.load.v{lanes}{stored.intrinsic_name}.p0"
             mask = _first_lanes(builder, count or width, lanes)
             builder.store(
-                _call_llvm(builder, name, vector, pointer, _INT(1), mask, vector(None)), slot
+                call_llvm(builder, name, vector, pointer, _INT(1), mask, vector(None)), slot
             )
     values = builder.load(slot)
     if stored == _BYTE:
@@ -157,12 +157,12 @@ def fma(builder: Any, factor: Any, values: Any, addend: Any) -> Any:
     """`factor * values + addend`, where `factor` is a vector or a number."""
     lanes = values.type.count
     factor = factor if factor.type == values.type else _broadcast(builder, factor, lanes)
-    return _call_llvm(builder, f"llvm.fmuladd.v{lanes}f32", values.type, factor, values, addend)
+    return call_llvm(builder, f"llvm.fmuladd.v{lanes}f32", values.type, factor, values, addend)
 
 
 @simd_intrinsic(_like_first)
 def sqrt(builder: Any, values: Any) -> Any:
-    return _call_llvm(builder, f"llvm.sqrt.v{values.type.count}f32", values.type, values)
+    return call_llvm(builder, f"llvm.sqrt.v{values.type.count}f32", values.type, values)
 
 
 @simd_intrinsic(_like_first)
@@ -186,10 +186,20 @@ def reduce_sum(builder: Any, values: Any) -> Any:
     return builder.extract_element(values, _INT(0))
 
 
+def _prefetch(builder: Any, pointer: Any, to_write: int) -> None:
+    address = builder.bitcast(pointer, _BYTE.as_pointer())
+    call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), address, *map(_INT, (to_write, 3, 1)))
+
+
 @simd_intrinsic(returns_void)
 def prefetch(builder: Any, pointer: Any) -> None:
-    address = builder.bitcast(pointer, _BYTE.as_pointer())
-    _call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), address, _INT(0), _INT(3), _INT(1))
+    _prefetch(builder, pointer, to_write=0)
+
+
+@simd_intrinsic(returns_void)
+def prefetch_to_write(builder: Any, pointer: Any) -> None:
+    """Also takes the cache line from any other core that has read it."""
+    _prefetch(builder, pointer, to_write=1)
 
 
 @simd_intrinsic(lambda _: _FLOATS)
