@@ -119,4 +119,6 @@ def test_a_rows_product_has_the_same_bits_beside_any_other_rows():
     generator = torch.Generator().manual_seed(0)
     x, weight = (torch.randn(n, 200, generator=generator) for n in (131, 260))
     x, order = x.relu(), torch.randperm(len(x), generator=generator)
-    assert cpu.linear(x[order], weight, None, False).equal(cpu.linear(x, weight, None, False)[order])
+    assert cpu.linear(x[order], weight, None, False).equal(
+        cpu.linear(x, weight, None, False)[order]
+    )
