@@ -34,17 +34,17 @@ class Ensemble(DLRMNetwork):
             super().forward,
             *map(self.get_submodule, self.names),
         ]
-        parts = features.pooled.unflatten(2, (len(members), -1)).movedim(2, 0).contiguous()
+        parts = features.pooled.chunk(len(members), 2)
         histories = {
             name: h.vectors.chunk(len(members), 2) for name, h in features.sequences.items()
         }
         logits = []
-        for number, (member, pooled) in enumerate(zip(members, parts.unbind(), strict=True)):
+        for number, (member, pooled) in enumerate(zip(members, parts, strict=True)):
             seed = features.dropout_seed and features.dropout_seed.derive(str(number))
             sequences = {
                 name: history._replace(vectors=histories[name][number])
                 for name, history in features.sequences.items()
             }
-            logits.append(member(Features(features.dense, pooled, seed, sequences)))
+            logits.append(member(Features(features.dense, pooled.contiguous(), seed, sequences)))
         each = torch.stack(logits, 1)
         return each if self.training else each.mean(1)

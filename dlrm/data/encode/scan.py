@@ -155,11 +155,14 @@ class Scan:
                     raise DlrmError(thousands_problem(self.source.name, scale.name, value))
 
     def _refuse_respelled_ids(self, column: int, parsed: Parsed) -> None:
-        if column not in self._spelled_alike:
+        if column in self._spelled_alike:
+            return
+        # One user beside many candidates is one id, however often it is repeated.
+        if len(words := pc.unique(parsed.text_of(column)[:500])) > 1:
             name, table = [*self.encoder.id_columns.items()][column]
             known = set(self.encoder.vocabularies.entries(table).text[:5000].to_pylist())
-            words = set(parsed.text_of(column)[:500].to_pylist()) - known
-            if advice := respelling(words, known, column >= len(parsed.columns.ids)):
+            are_lists = column >= len(parsed.columns.ids)
+            if advice := respelling(set(words.to_pylist()) - known, known, are_lists):
                 raise DlrmError(f"{self.source.name}, column {name!r}: {advice}")
             self._spelled_alike.add(column)
 

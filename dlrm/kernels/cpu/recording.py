@@ -93,7 +93,7 @@ def _memories(values: Any) -> set[int]:
 
 def _into(results: Any, call: functools.partial[Any]) -> Action:
     """What repeats `call` and leaves its results in `results`: directly, where torch can."""
-    if call.func is _aten._to_copy.default:
+    if call.func in (_aten._to_copy.default, _aten.clone.default):
         return functools.partial(results.copy_, call.args[0])
     if call.func in _OUT_VARIANTS:
         return functools.partial(_OUT_VARIANTS[call.func], *call.args, **call.keywords, out=results)
