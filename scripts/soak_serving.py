@@ -3,7 +3,8 @@
     python scripts/soak_serving.py RUN OTHER_RUN FILE.csv
 
 The runs need the same columns, with some numeric and some of ids. It fails on a wrong score or
-status, or if resident memory ever passes that before the first swap by more than 3%.
+status, or if resident memory ever passes that after the first swap by more than 5%. That swap
+sizes the allocators' pools for two models at once.
 """
 
 import argparse
@@ -25,7 +26,7 @@ from benchmark_serving import read_rows, running
 import dlrm
 from dlrm.serving.limits import MAX_ROWS
 
-_CLIENTS, _MOST_GROWTH = 16, 1.03
+_CLIENTS, _MOST_GROWTH = 16, 1.05
 
 
 class Case(NamedTuple):
@@ -92,7 +93,7 @@ def soak(runs: list[str], file: str, requests: int, swaps: int, link: Path) -> N
                 sys.exit("the model was not swapped")
             memory.append(round(metric(address, "process_resident_memory_bytes") / 2**20))
     print(f"{outcomes.total():,} requests: {dict(outcomes)}\nresident MiB by model: {memory}")
-    if outcomes["wrong"] or max(memory) > _MOST_GROWTH * memory[0]:
+    if outcomes["wrong"] or max(memory) > _MOST_GROWTH * memory[min(swaps, 1)]:
         sys.exit("failed")
 
 

@@ -7,6 +7,7 @@ import platform
 import threading
 import weakref
 from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -71,12 +72,17 @@ class ModelWatcher:
 
     def _serve(self, checkpoint: Path) -> None:
         files = _file_stamps(checkpoint)
-        mapped = load(checkpoint, **self._load_options)
-        self._retired.add(mapped.model)
-        predictor = mapped.in_memory()
-        _warm_up(predictor)
+        # A thread keeps its OpenMP workers until it ends, and idle ones slow down those that score.
+        with ThreadPoolExecutor(1, "loading") as thread:
+            predictor = thread.submit(self._load_warm, checkpoint).result()
         self.predictor, self.checkpoint, self._served_files = predictor, checkpoint, files
         log.info("serving %s", checkpoint)
+
+    def _load_warm(self, checkpoint: Path) -> Predictor:
+        mapped = load(checkpoint, **self._load_options)
+        self._retired.add(mapped.model)
+        _warm_up(predictor := mapped.in_memory())
+        return predictor
 
     def _free_retired(self) -> None:
         if self._retired:
