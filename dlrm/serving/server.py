@@ -13,6 +13,7 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 from dlrm.errors import DlrmError
 from dlrm.parallel.signals import on_stop_signals
 from dlrm.serving.app import build_app
+from dlrm.serving.malloc import keep_freed_pages
 from dlrm.serving.watcher import ModelWatcher
 
 TOKEN_VARIABLE = "DLRM_TOKEN"
@@ -35,6 +36,7 @@ def serve(run: Path, host: str, port: int, **load_options: Any) -> None:
     # Collections hold up every request: keep them small, and away from torch's lasting objects.
     gc.set_threshold(2000)
     gc.freeze()
+    keep_freed_pages()
     watcher = ModelWatcher(run, load_options)
     config = uvicorn.Config(
         build_app(watcher, token),

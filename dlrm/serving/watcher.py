@@ -1,9 +1,7 @@
 """Keeps the model that a run folder holds now, loaded and warm."""
 
-import ctypes
 import gc
 import os
-import platform
 import threading
 import weakref
 from collections.abc import Iterator, Mapping
@@ -18,6 +16,7 @@ from dlrm.inference.predictor import Predictor, load
 from dlrm.model import Model
 from dlrm.notes import log
 from dlrm.parallel.graphs import MAX_SHAPES, WARM_UP_CALLS
+from dlrm.serving.malloc import return_freed_pages
 
 _POLL_SECONDS = 0.5
 
@@ -87,8 +86,7 @@ class ModelWatcher:
     def _free_retired(self) -> None:
         if self._retired:
             gc.collect()  # A model's recordings refer to it, so only a collection frees it.
-            if platform.libc_ver()[0] == "glibc":  # It would keep the freed pages.
-                ctypes.CDLL(None).malloc_trim(0)
+            return_freed_pages()
 
 
 def _warm_up(predictor: Predictor) -> None:
