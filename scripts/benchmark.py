@@ -21,6 +21,7 @@ from dlrm.config import DeviceKind
 ROOT = Path(__file__).resolve().parent.parent
 PEERS = ("pytorch", "pytorch-per-table", "torchrec")
 SYSTEMS = ("dlrm", *PEERS, "floor")
+_WITH_HISTORIES = "pytorch,pytorch-per-table,floor"
 
 Result = dict[str, dict[str, Any]]
 """One case's rows of `dlrm bench --json`, by system."""
@@ -59,9 +60,13 @@ def cpu_cases() -> Iterator[Case]:
     yield from cases(table, "train kaggle", [128, 2048], against=everyone)
     for workload in "terabyte", "mlperf-small", "bags":
         yield from cases(table, f"train {workload}", [128, 2048])
+    yield from cases(table, "train ranking", [128, 2048], against=_WITH_HISTORIES)
     yield from cases(table, "predict kaggle", [1, 128, 2048], against=everyone)
+    for workload in "terabyte", "mlperf-small", "bags":
+        yield from cases(table, f"predict {workload}", [128, 2048])
+    yield from cases(table, "predict ranking", [128, 2048], against=_WITH_HISTORIES)
     for workload in "kaggle", "terabyte", "mlperf-small", "bags":
-        yield from cases(table, f"predict {workload} bf16", [128, 2048], "--precision bf16")
+        yield from cases("Scoring in bf16", f"predict {workload} bf16", [128, 2048], "--precision bf16")
 
     adagrad = "--set optimizer.name=adagrad"
     for job, flags in {
@@ -102,6 +107,9 @@ def gpu_cases() -> Iterator[Case]:
             yield from cases("One GPU", f"train {workload} {name}", [2048, 65536], flags)
     yield from cases("One GPU", "train mlperf from the host", [65536], "--from-host", "floor")
     yield from cases("One GPU", "predict mlperf bf16", [128, 32768], "--precision bf16")
+    yield from cases("One GPU", "train ranking", [2048, 65536], against=_WITH_HISTORIES)
+    bf16 = "--precision bf16"
+    yield from cases("One GPU", "predict ranking bf16", [128, 32768], bf16, _WITH_HISTORIES)
 
 
 def run_together(chosen: list[Case]) -> Iterator[tuple[list[Case], list[str]]]:

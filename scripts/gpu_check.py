@@ -26,12 +26,6 @@ LOG_ROWS = 5_000_000
 Lines = Iterator[tuple[str, str]]
 
 
-def ranking_cases() -> Iterator[Case]:
-    peers = "pytorch,floor"  # The TorchRec peer has no histories.
-    yield from cases("One GPU", "train ranking", [2048, BATCH], against=peers)
-    yield from cases("One GPU", "predict ranking bf16", [128, 32768], "--precision bf16", peers)
-
-
 class Checks:
     """Each check yields the names and verdicts of its lines in the table."""
 
@@ -41,7 +35,7 @@ class Checks:
     def by_name(self) -> dict[str, Callable[[], Lines]]:
         benchmarks: dict[str, Callable[[], Lines]] = {
             together[0].name.rpartition(",")[0]: partial(self.benchmark, together, arguments)
-            for together, arguments in run_together([*ranking_cases(), *gpu_cases()])
+            for together, arguments in run_together(list(gpu_cases()))
         }
         headline = {name: run for name, run in benchmarks.items() if "mlperf " in name}
         return {"tests": self.tests, **headline, "store": self.store, "AUC": self.auc} | benchmarks
