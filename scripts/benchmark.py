@@ -66,7 +66,9 @@ def cpu_cases() -> Iterator[Case]:
         yield from cases(table, f"predict {workload}", [128, 2048])
     yield from cases(table, "predict ranking", [128, 2048], against=_WITH_HISTORIES)
     for workload in "kaggle", "terabyte", "mlperf-small", "bags":
-        yield from cases("Scoring in bf16", f"predict {workload} bf16", [128, 2048], "--precision bf16")
+        yield from cases(
+            "Scoring in bf16", f"predict {workload} bf16", [128, 2048], "--precision bf16"
+        )
 
     adagrad = "--set optimizer.name=adagrad"
     for job, flags in {

@@ -17,7 +17,7 @@ from typing import Annotated, Any
 
 import torch
 import typer
-from benchmark import ROOT, Case, cases, gpu_cases, run_together, speedup
+from benchmark import ROOT, Case, gpu_cases, run_together, speedup
 
 TESTS = ("tests/gpu", "tests/kernels", "tests/training/test_oracle.py")
 BATCH = 65_536

@@ -18,3 +18,10 @@ def test_the_terabyte_recipe_trains_on_one_day_and_scores_another(shared, tmp_pa
     run = dlrm.train(ROOT / "configs/criteo-terabyte.yaml", train=folder / "day_0", out=tmp_path)
     scores = dlrm.load(run).predict(folder / "day_11")
     assert len(scores) == 3000 and np.all((scores > 0) & (scores < 0.5))
+
+
+def test_a_history_tells_the_next_movie(shared, tmp_path):
+    folder = shared / "data/movielens-next"
+    flags = {"label": "label", "sequence": "history=item", "device": "cpu", "out": tmp_path}
+    run = dlrm.train(train=folder / "train.parquet", **flags)
+    assert dlrm.load(run).evaluate(folder / "test.parquet")["auc"] > 0.79

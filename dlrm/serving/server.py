@@ -3,6 +3,7 @@
 import gc
 import ipaddress
 import os
+import signal
 import socket
 from pathlib import Path
 from typing import Any
@@ -37,6 +38,7 @@ def serve(run: Path, host: str, port: int, **load_options: Any) -> None:
     gc.set_threshold(2000)
     gc.freeze()
     keep_freed_pages()
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # Ctrl-C need not wait for the loading thread.
     watcher = ModelWatcher(run, load_options)
     config = uvicorn.Config(
         build_app(watcher, token),

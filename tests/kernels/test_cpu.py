@@ -122,3 +122,15 @@ def test_a_rows_product_has_the_same_bits_beside_any_other_rows():
     assert cpu.linear(x[order], weight, None, False).equal(
         cpu.linear(x, weight, None, False)[order]
     )
+
+
+@pytest.mark.parametrize("outputs", [33, 127])
+def test_nan_that_an_earlier_call_left_in_scratch_memory_reaches_no_gradient(outputs):
+    def weight_grad(grad, x):
+        out = torch.empty(grad.shape[1], 128)
+        cpu.linear_backward(grad, x, torch.ones_like(out), None, out, None, False)
+        return out
+
+    weight_grad(torch.ones(64, 128), torch.full((64, 128), torch.nan))
+    grad, x = torch.ones(32, outputs).tril(), torch.ones(32, 128)
+    assert weight_grad(grad, x).equal(grad.T @ x)

@@ -56,9 +56,12 @@ def test_as_a_torch_module_it_has_the_twins_outputs_and_gradients(name, dtype, t
             gradients[f"tables/{table}"] = rows
     wanted = {key: value.grad for key, value in twin.named_values().items()}
     assert [k for k in wanted if gradients[k] is None] == [k for k in wanted if wanted[k] is None]
-    errors = [(gradients[k] - v).norm() / v.norm() for k, v in wanted.items() if v is not None]
+    pairs = [(gradients[k], v) for k, v in wanted.items() if v is not None]
+    errors = torch.stack([(got - v).norm() / (v.norm() + 1e-9) for got, v in pairs])
     # In bf16, rounding may flip a ReLU, which moves the layers before it by much more.
-    assert torch.stack(errors).nanquantile(1 if dtype == torch.float32 else 0.5) < tolerance
+    assert errors.quantile(1 if dtype == torch.float32 else 0.5) < tolerance
+    ours, theirs = (torch.cat([g.flatten() for g in own]) for own in zip(*pairs, strict=True))
+    assert (ours - theirs).norm() < 4 * tolerance * theirs.norm()
 
 
 @pytest.mark.parametrize("name", ["history", "frozen history, narrow list", "factored history"])

@@ -317,3 +317,12 @@ def test_files_without_a_header_train_and_score_without_their_labels(tmp_path):
     run = train(tmp_path / "log.csv", tmp_path / "run", {"data.columns": list(log)}, max_steps=2)
     found, expected = (dlrm.load(run).predict(rows) for rows in (tmp_path / "rows.csv", log))
     np.testing.assert_allclose(found["spend"], expected["spend"], rtol=1e-5)
+
+
+def test_a_long_logs_amounts_end_near_the_level_of_its_latest_rows(tmp_path):
+    random, rows = np.random.default_rng(0), 60_000
+    spend = random.exponential(np.where(np.arange(rows) < 0.9 * rows, 100, 200))
+    log = pd.DataFrame({"price": random.random(rows), "spend": spend})
+    idle = SMALL | {"optimizer.lr": 1e-9, "data.holdout": "tail"}
+    run = dlrm.train(train=log, regression="spend", out=tmp_path, max_steps=2, set=idle)
+    assert 170 < dlrm.load(run).predict(log).mean() < 195

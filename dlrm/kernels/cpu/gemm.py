@@ -107,7 +107,7 @@ def _pack(
             if packed_transposed:
                 transposed_tile = packed_transposed + (i * column_tiles + j) * _PACKED_SIZE
                 transpose(transposed_tile, _TILE, tile, _TILE, height, width)
-                for row in range(width):
+                for row in range(round_up(width, _GROUP)):
                     for column in range(round_up(height, 8), _TILE, 8):
                         store(transposed_tile + row * _TILE + column, splat(0.0, 8))
                 _mark_nonzeros(transposed_tile, width)

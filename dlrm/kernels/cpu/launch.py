@@ -22,6 +22,7 @@ from numba import types
 
 from dlrm.errors import DlrmError
 from dlrm.kernels.cpu.inlining import InlineOnly
+from dlrm.kernels.instructions import HAS_AVX512
 from dlrm.kernels.jit import cached
 
 Pointer: TypeAlias = Any
@@ -152,7 +153,8 @@ class Kernel:
         entry = FunctionType(_entry.__code__, {"__name__": __name__, "body": self._body})
         # Numba's cache notices changes to one file only, and processes race over an index that
         # several variants share. A name made from the types and all sources avoids both.
-        digest = hashlib.sha256(_sources() + repr(arg_types).encode()).hexdigest()[:16]
+        variant = repr((arg_types, HAS_AVX512)).encode()
+        digest = hashlib.sha256(_sources() + variant).hexdigest()[:16]
         entry.__qualname__ = f"{self._body.__name__}_{digest}"
         arguments = types.Tuple([_ARGUMENT_TYPES[arg_type] for arg_type in arg_types])
         signature = types.void(types.CPointer(arguments))
