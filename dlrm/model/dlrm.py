@@ -85,10 +85,9 @@ class DLRMNetwork(nn.Module):
 
     def _with_histories(self, features: Features) -> tuple[Tensor, Tensor]:
         """The pooled rows then the attended histories, and their products with the candidates."""
-        attended, matches = [], []
+        rows, attended, matches = features.pooled.unbind(1), [], []
         for attention, (name, table) in zip(self.attention, self.candidates.items(), strict=True):
-            candidate = features.pooled[:, table].contiguous()
+            candidate = rows[table].contiguous()
             attended.append(attention(candidate, features.sequences[name]))
             matches.append((candidate * attended[-1]).sum(1, dtype=torch.float32))
-        pooled = torch.cat([features.pooled, *(vector[:, None] for vector in attended)], 1)
-        return pooled, SHARPNESS * torch.stack(matches, 1)
+        return torch.stack([*rows, *attended], 1), SHARPNESS * torch.stack(matches, 1)

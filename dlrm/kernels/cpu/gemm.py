@@ -219,8 +219,9 @@ def _matmul_packed(
     row_tiles, depth_tiles = _tile_count(rows), max(_tile_count(depth), 1)
     bands, panels = (row_tiles + _BAND - 1) // _BAND, (columns + _PANEL - 1) // _PANEL
     # Uses more bands until the blocks divide evenly among the threads, or are plenty.
-    threads = thread_count()
-    while bands < row_tiles and bands * panels % threads and bands * panels < 8 * threads:
+    # A narrow last panel is less work than the others, so then the bands themselves must.
+    threads, equal_blocks = thread_count(), 1 if 0 < columns % _PANEL <= _PANEL // 2 else panels
+    while bands < row_tiles and bands * equal_blocks % threads and bands * panels < 8 * threads:
         bands += 1
     stride = depth if right_transposed else columns
     down, across = (_TILE, _TILE * stride) if right_transposed else (_TILE * stride, _TILE)
