@@ -32,7 +32,7 @@ from dlrm.parallel.replica import Replica
 from dlrm.parallel.world import World
 
 KAGGLE = Path(__file__).parents[1] / "configs/bench/kaggle.yaml"
-ROWS = 1_000_000
+ROWS = 2_000_000
 
 
 def seconds(action: Callable[[], object], repeats: int = 1) -> float:

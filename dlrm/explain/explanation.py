@@ -17,6 +17,7 @@ from dlrm.data.encode.parser import SECONDS_A_DAY
 from dlrm.data.encode.scan import IdCount
 from dlrm.data.read.names import fold
 from dlrm.data.rng import shuffled
+from dlrm.data.threads import map_ahead
 from dlrm.errors import DlrmError
 from dlrm.explain.sample import Sample
 from dlrm.inference.predictor import Predictor, Rows
@@ -157,7 +158,8 @@ def _importances(
 def _measure(head: _Head, sample: Sample, column: str | None, order: np.ndarray) -> Metrics:
     """All that the encoder derives from the column follows it."""
     encoder, accumulator = head.encoder, MetricAccumulator(head.task)
-    for columns in sample.shuffled(column, order):
-        batch = encoder.assemble(encoder.look_up(columns)).batch()
-        accumulator.add(*head.score(batch))
+    blocks = sample.shuffled(column, order)
+    # All are encoded first: scoring's threads stall if encoding takes a core.
+    for rows in list(map_ahead(lambda block: encoder.assemble(encoder.look_up(block)), blocks)):
+        accumulator.add(*head.score(rows.batch()))
     return accumulator.metrics()

@@ -21,7 +21,12 @@ _READS_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape
 _aten = torch.ops.aten
 _OUT_VARIANTS: dict[object, Callable[..., Tensor]] = {
     _aten.add.Tensor: torch.add,
+    _aten.sub.Tensor: torch.sub,
     _aten.mul.Tensor: torch.mul,
+    _aten.pow.Tensor_Scalar: torch.pow,
+    _aten.relu.default: functools.partial(torch.clamp_min, min=0),
+    _aten.mm.default: torch.mm,
+    _aten.addmm.default: torch.addmm,
     _aten.cat.default: torch.cat,
     _aten.stack.default: torch.stack,
 }
