@@ -1,11 +1,8 @@
 """What this CPU computes natively."""
 
 import torch
-from llvmlite import binding
 
 HAS_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
-IS_BOUND_BY_LOADS = HAS_AVX512 and not binding.get_host_cpu_features().get("sse4a")
-"""Intel's cores multiply two such vectors a cycle, but load about one. Only AMD's have SSE4a."""
 
 
 def cpu_has_bf16() -> bool:

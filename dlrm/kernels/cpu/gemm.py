@@ -5,6 +5,7 @@ the result then adds up only those rows of the right matrix that the mask picks,
 stays in the L1 cache. Tiles with few zeros take a dense product.
 """
 
+from llvmlite import binding
 from torch import Tensor
 
 from dlrm.kernels.cpu.buffers import scratch
@@ -25,7 +26,7 @@ from dlrm.kernels.cpu.simd import (
     trailing_zeros,
     where_positive,
 )
-from dlrm.kernels.instructions import HAS_AVX512, IS_BOUND_BY_LOADS
+from dlrm.kernels.instructions import HAS_AVX512
 
 _TILE = 64
 _TILE_AREA = _TILE * _TILE
@@ -38,9 +39,11 @@ _PANEL = 128 if HAS_AVX512 else 64
 _STRIP = _PANEL // 4
 _PANEL_AREA = _TILE * _PANEL
 
-_GROUP = 2 if IS_BOUND_BY_LOADS else 1
+_IS_BOUND_BY_LOADS = HAS_AVX512 and not binding.get_host_cpu_features().get("sse4a")
+"""Intel's cores multiply two such vectors a cycle, but load about one. Only AMD's have SSE4a."""
+_GROUP = 2 if _IS_BOUND_BY_LOADS else 1
 """How many rows share a mask, and so each load from the panel. Sharing skips fewer zeros."""
-_SPARSE_COST = 0.9 if IS_BOUND_BY_LOADS else 1.4
+_SPARSE_COST = 0.9 if _IS_BOUND_BY_LOADS else 1.4
 """The time of a product that a mask picks, where one in the dense loop takes 1."""
 
 _BAND = 8
