@@ -34,8 +34,8 @@ class Checks:
 
     def by_name(self) -> dict[str, Callable[[], Lines]]:
         benchmarks: dict[str, Callable[[], Lines]] = {
-            together[0].name.rpartition(",")[0]: partial(self.benchmark, together, arguments)
-            for together, arguments in run_together(list(gpu_cases()))
+            cases[0].name.rpartition(",")[0]: partial(self.benchmark, cases, arguments)
+            for cases, arguments in run_together(list(gpu_cases()))
         }
         headline = {name: run for name, run in benchmarks.items() if "mlperf " in name}
         return {"tests": self.tests, **headline, "store": self.store, "AUC": self.auc} | benchmarks
@@ -44,9 +44,9 @@ class Checks:
         output = self._python("pytest", "-q", "-n", "4", "-k", "not numba and not compile", *TESTS)
         yield "tests", output.splitlines()[-1]
 
-    def benchmark(self, together: list[Case], arguments: list[str]) -> Lines:
+    def benchmark(self, cases: list[Case], arguments: list[str]) -> Lines:
         rows = self._bench(*arguments[1:])
-        for case in together:
+        for case in cases:
             result = {row["system"]: row for row in rows if row["batch_size"] == case.batch}
             yield case.name, f"{result['dlrm']['ms_per_step']:.3f} ms, speed-up {speedup(result)}"
 

@@ -57,6 +57,7 @@ class Lookups(FusedModule):
         super().__init__()
         self.shape, self.dim, self._matrices = shape, dim, len(matrices)
         self.projections = nn.ModuleDict()
+        self._is_scaled = any(table.scale != 1 for table in shape.tables)
         places = {name: n for n, matrix in enumerate(matrices) for name in matrix.spans}
         alike: dict[tuple[int, bool, bool], list[int]] = {}
         facts, sequences = [], []
@@ -175,9 +176,7 @@ class Lookups(FusedModule):
         return self._in_order(blocks), sequences
 
     def _in_order(self, blocks: Sequence[Tensor]) -> Tensor:
-        if len(blocks) == 1 and not (
-            self.projections or any(t.scale != 1 for t in self.shape.tables)
-        ):
+        if len(blocks) == 1 and not (self.projections or self._is_scaled):
             return blocks[0]
         by_table = {
             table: self._projected(table, vectors)
