@@ -5,7 +5,8 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from dlrm.config import DataConfig
-from dlrm.data.encode.parser import Columns, single_tables
+from dlrm.data.encode.columns import Columns
+from dlrm.data.encode.parser import single_tables
 from dlrm.data.rng import draw
 
 MAX_ROWS, MAX_BYTES = 100_000, 256 << 20

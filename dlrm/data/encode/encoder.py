@@ -16,16 +16,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from dlrm.config.data import ROLES, DataConfig
+from dlrm.data.encode.columns import Columns
 from dlrm.data.encode.history import History, Sketch
 from dlrm.data.encode.numeric import Scale, Scales
-from dlrm.data.encode.parser import (
-    MENDED,
-    SECONDS_A_DAY,
-    Columns,
-    Parser,
-    id_columns,
-    single_tables,
-)
+from dlrm.data.encode.parser import MENDED, SECONDS_A_DAY, Parser, id_columns, single_tables
 from dlrm.data.encode.rows import Rows, join_columns
 from dlrm.data.encode.statistics import PRIOR_ROWS, Counts, Group, Statistics
 from dlrm.data.encode.vocabulary import RESERVED_ROWS, IdTable, Vocabularies

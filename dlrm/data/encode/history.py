@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dlrm.data.encode.parser import Columns
+from dlrm.data.encode.columns import Columns
 
 SKETCH_ROWS = 1 << 19
 _ODD = np.uint64(0x9E3779B97F4A7C15)

@@ -11,8 +11,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dlrm.config import DataConfig
+from dlrm.data.encode.columns import Columns
 from dlrm.data.encode.encoder import Encoder
-from dlrm.data.encode.parser import MENDED, Columns, Dropped, Parsed, Parser
+from dlrm.data.encode.parser import MENDED, Dropped, Parsed, Parser
 from dlrm.data.encode.rows import Rows
 from dlrm.data.encode.vocabulary import UNKNOWN_ROW
 from dlrm.data.read.block import Block

@@ -10,10 +10,11 @@ import numpy as np
 
 from dlrm.config import DataConfig
 from dlrm.config.data import Transform
+from dlrm.data.encode.columns import Columns
 from dlrm.data.encode.encoder import Encoder
 from dlrm.data.encode.history import History
 from dlrm.data.encode.numeric import Scale, fit_scale, fit_vector_scale, fit_weight_scale
-from dlrm.data.encode.parser import Columns, id_columns, id_tables
+from dlrm.data.encode.parser import id_columns, id_tables
 from dlrm.data.encode.vocabulary import Entries, IdTable, Vocabularies
 from dlrm.data.rng import draw
 from dlrm.data.schema.guess import respelling

@@ -12,9 +12,10 @@ import pyarrow as pa
 from tqdm import tqdm
 
 from dlrm.config import DataConfig
+from dlrm.data.encode.columns import Columns
 from dlrm.data.encode.encoder import Encoder
 from dlrm.data.encode.history import row_hashes
-from dlrm.data.encode.parser import Columns, Dropped, Parsed, Parser, id_columns, id_tables
+from dlrm.data.encode.parser import Dropped, Parsed, Parser, id_columns, id_tables
 from dlrm.data.encode.vocabulary import Dictionary
 from dlrm.data.manifest import read_manifest, signature, write_manifest
 from dlrm.data.read.block import Block

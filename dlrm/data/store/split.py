@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from dlrm.config import DataConfig
+from dlrm.data.encode.columns import Columns
 from dlrm.data.encode.history import History, Overlap, Sketch, has_copies
-from dlrm.data.encode.parser import Columns
 from dlrm.data.rng import draw
 from dlrm.data.store.spill import Log
 from dlrm.errors import DlrmError

@@ -10,8 +10,8 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
+from dlrm.data.encode.columns import Columns
 from dlrm.data.encode.encoder import Encoder
-from dlrm.data.encode.parser import Columns
 from dlrm.data.encode.rows import Rows
 from dlrm.data.store.counting import Counted
 from dlrm.data.store.fit import Fitted
