@@ -16,7 +16,7 @@ CASES = {
         "triton": {"kernels": "triton"},
         "mean, two members": {"tables.pooling": "mean", "model.members": 2},
     },
-    3: {"replicated": {}, "sharded": SHARDED},
+    3: {"replicated": {}, "sharded": SHARDED, "reference": SHARDED | {"kernels": "reference"}},
 }
 
 
@@ -56,6 +56,9 @@ def test_as_a_torch_module_it_has_the_twins_outputs_and_gradients(name, dtype, t
             gradients[f"tables/{table}"] = rows
     wanted = {key: value.grad for key, value in twin.named_values().items()}
     assert [k for k in wanted if gradients[k] is None] == [k for k in wanted if wanted[k] is None]
+    if dtype == torch.float32:
+        torch.testing.assert_close(logits, expected)
+        torch.testing.assert_close(gradients, wanted, rtol=tolerance, atol=tolerance)
     pairs = [(gradients[k], v) for k, v in wanted.items() if v is not None]
     errors = torch.stack([(got - v).norm() / (v.norm() + 1e-9) for got, v in pairs])
     # In bf16, rounding may flip a ReLU, which moves the layers before it by much more.

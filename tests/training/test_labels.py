@@ -155,11 +155,13 @@ def test_explain_finds_each_labels_own_column(run, later, capsys, label, metric,
     assert (found["metric"], found["features"][0]["name"]) == (metric, column)
 
 
-def test_memory_and_bench_know_the_heads(run, capsys):
+def test_memory_and_bench_know_the_heads(run, capsys, caplog):
     assert run_here("memory", run.path) == 0
     assert "top/heads/4/fc2" in capsys.readouterr().out
     assert run_here("bench", run.path, "--seconds", 0.01, "--json") == 0
     assert "predict" in capsys.readouterr().out
+    assert run_here("bench", run.path, "--seconds", 0.01, "--against", "pytorch") == 0
+    assert "pytorch is left out: it has no regression" in caplog.text
 
 
 def test_a_resume_is_exact_and_any_devices_agree(tmp_path):
