@@ -66,7 +66,7 @@ class _Served(nn.Module):
     ) -> list[Tensor]:
         sequences = tuple(_for_each_sample(own, dense.shape[0]) for own in sequences)
         batch = Batch(dense, ids, offsets, id_weights=id_weights, sequences=sequences)
-        logits = self.model.score(self.model.split(batch))
+        logits = self.model.score(batch)
         return predictions(self.tasks, logits + self.logit_offset)
 
 

@@ -43,7 +43,7 @@ class Scorer:
         on_device = torch.cuda.device(self.device) if on_gpu else nullcontext()
         with torch.no_grad(), on_device:
             self.model.check(batch)
-            batch = self.model.split(batch)
+            batch = self.model.split_if_ragged(batch)
             replayable = self._replayable and self.model.can_replay(batch)
             # On a CPU, a thread that finds the recording in use runs eagerly instead of waiting.
             if not (replayable and self._in_use.acquire(blocking=on_gpu)):

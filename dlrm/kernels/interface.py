@@ -151,9 +151,18 @@ class Kernels(Protocol):
         """
 
     def attend_backward(
-        self, grad: Tensor, query: Tensor, keys: Tensor, shares: Tensor, scale: float
+        self,
+        grad: Tensor,
+        query: Tensor,
+        keys: Tensor,
+        shares: Tensor,
+        scale: float,
+        keys_grad: Tensor | None = None,
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """The gradients of `query` and of `keys`, and each sample's fp32 one of `bias`."""
+        """The gradients of `query` and of `keys`, and each sample's fp32 one of `bias`.
+
+        The second is written to `keys_grad`, which is contiguous, if that is given.
+        """
 
     def dropout(self, x: Tensor, rate: float, key: Tensor, first_sample: int) -> Tensor:
         """`x / (1 - rate)`, but 0 where `random_bits(key, sample, column) < int(rate * 2**32)`."""

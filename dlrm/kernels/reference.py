@@ -159,12 +159,18 @@ def attend(
 
 
 def attend_backward(
-    grad: Tensor, query: Tensor, keys: Tensor, shares: Tensor, scale: float
+    grad: Tensor,
+    query: Tensor,
+    keys: Tensor,
+    shares: Tensor,
+    scale: float,
+    keys_grad: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     dots = (keys.float() * grad.float()[:, None]).sum(2)
     scores = scale * shares * (dots - (shares * dots).sum(1, keepdim=True))
-    keys_grad = shares[:, :, None] * grad[:, None] + scores[:, :, None] * query[:, None]
-    return (scores[:, :, None] * keys).sum(1).to(keys.dtype), keys_grad.to(keys.dtype), scores
+    total = shares[:, :, None] * grad[:, None] + scores[:, :, None] * query[:, None]
+    keys_grad = total.to(keys.dtype) if keys_grad is None else keys_grad.copy_(total)
+    return (scores[:, :, None] * keys).sum(1).to(keys.dtype), keys_grad, scores
 
 
 def _mix(bits: Tensor) -> Tensor:

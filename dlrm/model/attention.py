@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from dlrm.kernels import Kernels
 from dlrm.model.boundary import History
 from dlrm.model.fused import FusedModule, refuse_double_backward
+from dlrm.model.segments import grad_buffer
 
 SHARPNESS = 4.0
 """Rows start near 0. At this scale, one pass over a log is enough to tell positions apart."""
@@ -54,11 +55,13 @@ class _AttendFunction(torch.autograd.Function):
     ) -> Tensor:
         out, shares = kernels.attend(query, keys, bias, mask, SHARPNESS)
         ctx.save_for_backward(query, keys, shares)
-        ctx.kernels = kernels
+        ctx.kernels, ctx.grad_buffer = kernels, grad_buffer(keys)
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         refuse_double_backward()
-        query, keys, biases = ctx.kernels.attend_backward(grad, *ctx.saved_tensors, SHARPNESS)
+        saved, buffer = ctx.saved_tensors, ctx.grad_buffer()
+        buffer = None if buffer is None else buffer.view(saved[1].shape)
+        query, keys, biases = ctx.kernels.attend_backward(grad, *saved, SHARPNESS, buffer)
         return query, keys, biases.sum(0), None, None

@@ -63,13 +63,8 @@ class Embeddings(FusedModule):
         """The lookup in operations that ONNX has."""
         if not self.shapes:
             return torch.zeros(0, self.dim)
-        if not self.by_row:
-            assert offsets is not None
-            table = bag_numbers(offsets, ids.shape[0]) % len(self.shapes)
-            rows = ids + self.starts[table]
-            # An id outside its table is sent past the last row, where the runtime refuses it.
-            ids = rows.where((ids >= 0) & (rows < self.starts[table + 1]), len(self.weight))
-        return _scattered(functional.embedding(ids, self.weight).float(), offsets)
+        rows = ids if self.by_row else exportable_locate(ids, offsets, self.starts)
+        return _scattered(functional.embedding(rows, self.weight).float(), offsets)
 
     def extra_repr(self) -> str:
         return f"{len(self.shapes)} tables, {len(self.weight):,} rows of {self.dim}"
@@ -97,6 +92,26 @@ def bag_numbers(offsets: Tensor, ids: int) -> Tensor:
     """The bag of each of so many ids, which the offsets cover exactly."""
     ends = offsets[1:]
     return offsets.new_zeros(ids + 1).scatter_add(0, ends, torch.ones_like(ends)).cumsum(0)[:-1]
+
+
+def table_numbers(ids: Tensor, offsets: Tensor | None, tables: int) -> Tensor:
+    """The table of each of the flat `ids`, where bags go round so many tables."""
+    count = ids.shape[0]
+    bags = (
+        torch.arange(count, device=ids.device) if offsets is None else bag_numbers(offsets, count)
+    )
+    return bags % tables
+
+
+def exportable_locate(ids: Tensor, offsets: Tensor | None, table_starts: Tensor) -> Tensor:
+    """`Kernels.locate` in operations that ONNX has, none of which can raise an error.
+
+    An id outside its table gets a row far past the last, which the runtime's lookup refuses.
+    """
+    ids = ids.flatten()
+    tables = table_numbers(ids, offsets, len(table_starts) - 1)
+    rows = ids + table_starts[tables]
+    return rows.where((ids >= 0) & (rows < table_starts[tables + 1]), 1 << 62)
 
 
 def sum_bags(vectors: Tensor, bags: Bags, kernels: Kernels) -> Tensor:

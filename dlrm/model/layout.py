@@ -14,15 +14,21 @@ def stored_parts(table: TableShape, dim: int) -> tuple[TableShape, ...]:
     )
 
 
+def read_kind(table: TableShape) -> tuple[bool, bool]:
+    """Whether a table is factored into a quotient and a remainder, and whether it is weighted."""
+    return bool(table.collisions), table.weighted
+
+
 def matrices(shape: InputShape, dim: int) -> dict[tuple[int, bool], list[TableShape]]:
     """The parts that share a matrix, by its width and whether it is frozen.
 
-    The first matrix is always the trained one of width `dim`, even if no table is in it.
+    The first matrix is always the trained one of width `dim`, even if no table is in it. Tables
+    that are read in the same way lie together, so that one kernel finds all their rows.
     """
     found: dict[tuple[int, bool], list[TableShape]] = {(dim, False): []}
     for table in shape.tables:
         found.setdefault((table.dim or dim, table.frozen), []).extend(stored_parts(table, dim))
-    return found
+    return {key: sorted(parts, key=read_kind) for key, parts in found.items()}
 
 
 def is_plain(shape: InputShape, dim: int) -> bool:

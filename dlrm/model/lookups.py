@@ -6,6 +6,7 @@ features. So the kernels, the exchanges and the optimizer know of none of this.
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import accumulate
 from typing import NamedTuple
 
 import torch
@@ -13,11 +14,13 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from dlrm.batch import Bags, Batch, InputShape
+from dlrm.kernels import kernels_for
 from dlrm.model.boundary import History
-from dlrm.model.embeddings import Embeddings, bag_numbers, sum_bags
+from dlrm.model.embeddings import Embeddings, exportable_locate, sum_bags, table_numbers
 from dlrm.model.fused import FusedModule
-from dlrm.model.layout import stored_parts
+from dlrm.model.layout import read_kind, stored_parts
 from dlrm.model.mlp import Linear
+from dlrm.model.segments import split_rows, viewed
 
 
 class _Read(NamedTuple):
@@ -36,14 +39,14 @@ class _Read(NamedTuple):
         return self.weighted or (self.factored and has_bags)
 
 
-class _Ids(NamedTuple):
-    """A read's part of a batch. All but `lengths` broadcast against `ids`."""
+class _Constants(NamedTuple):
+    """A read's tables, as int64 tensors."""
 
-    ids: Tensor
-    tables: Tensor
-    weights: Tensor | None = None
-    lengths: Tensor | None = None
-    """Each bag's, unless all hold one id."""
+    numbers: Tensor
+    starts: Tensor
+    """As `locate` takes them. Factored tables count their ids end to end, since ids are no rows."""
+    factors: Tensor
+    """[3, tables]: the collisions, and the first rows of the quotient and of the remainder."""
 
 
 class Lookups(FusedModule):
@@ -60,13 +63,13 @@ class Lookups(FusedModule):
         self._is_scaled = any(table.scale != 1 for table in shape.tables)
         places = {name: n for n, matrix in enumerate(matrices) for name in matrix.spans}
         alike: dict[tuple[int, bool, bool], list[int]] = {}
-        facts, sequences = [], []
+        factors, sequences = [], []
         for number, table in enumerate(shape.tables):
             first, *_ = parts = stored_parts(table, dim)
             place = places[first.name]
-            alike.setdefault((place, bool(table.collisions), table.weighted), []).append(number)
+            alike.setdefault((place, *read_kind(table)), []).append(number)
             starts = (matrices[place].spans[part.name].start for part in (first, parts[-1]))
-            facts.append([table.rows, table.collisions, *starts, len(matrices[place].weight)])
+            factors.append([table.collisions, *starts])
             if table.frozen or table.dim not in (None, dim):
                 self.projections[str(number)] = Linear(matrices[place].dim, dim, bias=False)
             sequences += [
@@ -78,35 +81,45 @@ class Lookups(FusedModule):
             raise ValueError("each sequence's `table` must name one of the tables")
         self._reads = [_Read(*kind, tuple(tables)) for kind, tables in alike.items()] + sequences
         # No buffers, since a batch may be split on the host.
-        cpu = torch.device("cpu")
-        columns = [torch.tensor(read.tables, device=cpu) for read in self._reads]
-        self._constants = {cpu: [torch.tensor(facts, device=cpu).T.contiguous(), *columns]}
+        cpu, constants = torch.device("cpu"), []
+        for read in self._reads:
+            own = [factors[number] for number in read.tables]
+            rows = (shape.tables[number].rows for number in read.tables)
+            values = read.tables, [*accumulate(rows, initial=own[0][1])], [*zip(*own, strict=True)]
+            constants.append(_Constants(*(torch.tensor(v, device=cpu) for v in values)))
+        self._constants = {cpu: constants}
 
     def split(self, batch: Batch) -> Batch:
         """The batch with `bags`: each matrix's, then those of each read that pools late.
 
         With ragged ids on a GPU, this may wait for it.
         """
+        device, locate = batch.ids.device, exportable_locate
         if not torch.compiler.is_exporting():
             batch = self._checked(batch.trimmed())
-        if (device := batch.ids.device) not in self._constants:
-            self._constants[device] = [t.to(device) for t in self._constants[torch.device("cpu")]]
-        facts, *columns = self._constants[device]
-        segments: list[list[tuple[Tensor, Tensor | None]]] = [[] for _ in range(self._matrices)]
+            # A GPU's ragged batches are split on the host, which Triton's kernels cannot read.
+            is_on_host = batch.offsets is not None and batch.ids.is_cpu
+            name = "auto" if is_on_host and self.kernels == "triton" else self.kernels
+            locate = kernels_for(name, device.type).locate
+        if device not in self._constants:
+            on_host = self._constants[torch.device("cpu")]
+            self._constants[device] = [_Constants(*(t.to(device) for t in c)) for c in on_host]
+        constants = self._constants[device]
+        segments: list[list[Bags]] = [[] for _ in range(self._matrices)]
         late = []
-        for read, (ids, tables, weights, lengths) in zip(
-            self._reads, self._select(batch, columns), strict=True
+        for read, (_, starts, factors), (ids, offsets, weights) in zip(
+            self._reads, constants, self._select(batch, constants), strict=True
         ):
-            if read.pools_late(batch):
-                late.append(_late_bags(ids.numel(), lengths, weights, device))
-                lengths = None
-            sizes, collisions, starts, remainder_starts, outside = facts[:, tables]
-            parts = [ids + starts]
+            parts = [rows := locate(ids, offsets, starts)]
             if read.factored:
-                parts = [ids // collisions + starts, ids % collisions + remainder_starts]
-            # An id outside its table is sent past the last row, where the lookup refuses it.
-            inside = (ids >= 0) & (ids < sizes)
-            segments[read.matrix] += [(p.where(inside, outside).flatten(), lengths) for p in parts]
+                tables = table_numbers(rows, offsets, len(read.tables))
+                collisions, quotients, remainders = factors.index_select(1, tables)
+                ids = rows - starts.index_select(0, tables)
+                parts = [ids // collisions + quotients, ids % collisions + remainders]
+            if read.pools_late(batch):
+                late.append(Bags(torch.arange(rows.shape[0], device=device), offsets, weights))
+                offsets = None
+            segments[read.matrix] += [Bags(part, offsets) for part in parts]
         bags = (*(_joined(own, device) for own in segments), *late)
         return replace(batch, ids=batch.ids.new_empty(0), id_weights=None, bags=bags)
 
@@ -125,28 +138,24 @@ class Lookups(FusedModule):
             raise IndexError("offsets must rise, and stay within the ids")
         return batch
 
-    def _select(self, batch: Batch, columns: Sequence[Tensor]) -> Iterator[_Ids]:
-        count, offsets = len(self.shape.tables), batch.offsets
-        ids, weights = batch.ids, batch.id_weights
-        if offsets is not None:
-            tables, lengths = bag_numbers(offsets, ids.shape[0]) % count, offsets.diff()
-        for read, own in zip(self._reads, columns, strict=True):
-            own_weights, is_all = weights if read.weighted else None, len(read.tables) == count
+    def _select(self, batch: Batch, constants: Sequence[_Constants]) -> Iterator[Bags]:
+        """Each read's part of the batch."""
+        count, ids, offsets = len(self.shape.tables), batch.ids, batch.offsets
+        for read, (own, _, _) in zip(self._reads, constants, strict=True):
+            weights = batch.id_weights if read.weighted else None
             if read.sequence is not None:  # Padding reads the row for missing ids.
-                yield _Ids(batch.sequences[read.sequence].clamp(min=0), own)
+                yield Bags(batch.sequences[read.sequence].clamp(min=0))
+            elif len(read.tables) == count:
+                yield Bags(ids, offsets, weights if weights is None else weights.flatten())
             elif offsets is None:
-                picked = slice(None) if is_all else own
-                if own_weights is not None:
-                    own_weights = own_weights.view(-1, count)[:, picked]
-                yield _Ids(ids.view(-1, count)[:, picked], own, own_weights)
-            elif is_all:
-                yield _Ids(ids, tables, own_weights, lengths)
+                weights = weights if weights is None else _columns(weights, count, own)
+                yield Bags(_columns(ids, count, own), None, weights)
             else:
                 is_own = own.new_zeros(count).index_fill(0, own, 1)
-                kept = is_own[tables].nonzero()[:, 0]
-                own_weights = own_weights if own_weights is None else own_weights[kept]
-                own_lengths = lengths.view(-1, count)[:, own].flatten()
-                yield _Ids(ids[kept], tables[kept], own_weights, own_lengths)
+                kept = is_own[table_numbers(ids, offsets, count)].nonzero()[:, 0]
+                ends = _columns(offsets.diff(), count, own).cumsum(0)
+                weights = weights if weights is None else weights[kept]
+                yield Bags(ids[kept], functional.pad(ends, (1, 0)), weights)
 
     def combine(self, batch: Batch, sums: Sequence[Tensor]) -> tuple[Tensor, dict[str, History]]:
         """The summed bags [samples, tables, dim] and the sequences, from each matrix's sums."""
@@ -157,7 +166,7 @@ class Lookups(FusedModule):
             size = samples * len(read.tables) if pool is None else pool.ids.shape[0]
             size = size if read.sequence is None else batch.sequences[read.sequence].numel()
             sizes[read.matrix] += [size] * (1 + read.factored)
-        segments = [iter(s.split(own) if own else ()) for s, own in zip(sums, sizes, strict=True)]
+        segments = [iter(split_rows(s, own)) for s, own in zip(sums, sizes, strict=True)]
 
         blocks, sequences = [], {}
         for read, pool in zip(self._reads, pools, strict=True):
@@ -170,8 +179,10 @@ class Lookups(FusedModule):
                 blocks.append(vectors.view(samples, len(read.tables), vectors.shape[1]))
                 continue
             ids = batch.sequences[read.sequence]
-            vectors = self._projected(read.tables[0], vectors).view(*ids.shape, self.dim)
-            history = History(vectors.expand(samples, -1, -1), (ids >= 0).expand(samples, -1))
+            vectors = viewed(self._projected(read.tables[0], vectors), *ids.shape, self.dim)
+            history = History(vectors, ids >= 0)
+            if torch.compiler.is_exporting() or len(ids) != samples:
+                history = History(vectors.expand(samples, -1, -1), history.mask.expand(samples, -1))
             sequences[self.shape.sequences[read.sequence].name] = history
         return self._in_order(blocks), sequences
 
@@ -191,20 +202,16 @@ class Lookups(FusedModule):
         return self.projections[key](vectors.contiguous()) if key in self.projections else vectors
 
 
-def _late_bags(
-    count: int, lengths: Tensor | None, weights: Tensor | None, device: torch.device
-) -> Bags:
-    offsets = None if lengths is None else functional.pad(lengths.cumsum(0), (1, 0))
-    weights = weights if weights is None else weights.flatten()
-    return Bags(torch.arange(count, device=device), offsets, weights)
+def _columns(by_bag: Tensor, tables: int, chosen: Tensor) -> Tensor:
+    return by_bag.view(-1, tables).index_select(1, chosen).flatten()
 
 
-def _joined(segments: Sequence[tuple[Tensor, Tensor | None]], device: torch.device) -> Bags:
-    """One matrix's bags, from its reads' rows and lengths."""
+def _joined(segments: Sequence[Bags], device: torch.device) -> Bags:
+    """One matrix's bags, from its reads'."""
     if not segments:
         return Bags(torch.empty(0, dtype=torch.int64, device=device))
-    rows = torch.cat([rows for rows, _ in segments])
-    if all(lengths is None for _, lengths in segments):
+    rows = torch.cat([segment.ids for segment in segments])
+    if all(segment.offsets is None for segment in segments):
         return Bags(rows)
-    every = [torch.ones_like(own) if lengths is None else lengths for own, lengths in segments]
-    return Bags(rows, torch.cat([rows.new_zeros(1), *every]).cumsum(0))
+    lengths = [torch.ones_like(s.ids) if s.offsets is None else s.offsets.diff() for s in segments]
+    return Bags(rows, torch.cat([rows.new_zeros(1), *lengths]).cumsum(0))

@@ -79,7 +79,7 @@ class Model(nn.Module):
     ) -> Tensor:
         batch = Batch(dense, ids, offsets, id_weights=id_weights, sequences=tuple(sequences))
         self.check(batch)
-        return self.score(self.split(batch))
+        return self.score(batch)
 
     def check(self, batch: Batch) -> None:
         """Refuses a batch of another shape than the model's."""
@@ -96,9 +96,13 @@ class Model(nn.Module):
         """The batch as the matrices look it up, which for most models is as it comes."""
         return batch if self.lookups is None or batch.bags else self.lookups.split(batch)
 
+    def split_if_ragged(self, batch: Batch) -> Batch:
+        """For before a replay, which can split only a batch whose ids need no counting."""
+        return batch if batch.offsets is None else self.split(batch)
+
     def score(self, batch: Batch) -> Tensor:
-        """The logits of a split batch, from whole tables."""
-        dtype = self.compute_dtype
+        """The logits, from whole tables."""
+        batch, dtype = self.split(batch), self.compute_dtype
         sums = [matrix(*batch.bags_of(n)[:2], dtype) for n, matrix in enumerate(self.matrices)]
         return self.logits(batch, sums)
 

@@ -200,7 +200,7 @@ def id_capacity(ids: int) -> int:
 
 
 def _id_count(batch: Batch) -> int:
-    return batch.ids.numel() + sum(len(bags.ids) for bags in batch.bags)
+    return sum(ids.numel() for ids in (batch.ids, *batch.sequences, *(b.ids for b in batch.bags)))
 
 
 def _ragged_sizes(batch: Batch) -> Rooms:
@@ -214,6 +214,9 @@ def _shapes(batch: Batch, padded: bool) -> Shapes:
     if padded and (samples := len(batch)):
         room = max(1 << (samples - 1).bit_length(), _MIN_PADDED_SAMPLES)
         shapes = [s and ((room, *s[0][1:]), s[1]) for s in shapes]
+        for place, ids in enumerate(batch.sequences, -len(batch.sequences)):
+            if len(ids) == 1:  # One that all samples share.
+                shapes[place] = tuple(ids.shape), ids.dtype
         if batch.offsets is not None:
             shapes[2] = ((len(batch.offsets) - 1) // samples * room + 1,), batch.offsets.dtype
     if batch.offsets is not None:

@@ -61,15 +61,15 @@ class Replica:
             return pipelined(self._route(share, training, vote()) for share in shares)
 
         # Splitting ragged ids means counting them, for which a GPU would be waited for.
-        shares = (share if share.offsets is None else self.model.split(share) for share in shares)
-        return prefetch(shares, self.world.device, route)
+        return prefetch(map(self.model.split_if_ragged, shares), self.world.device, route)
 
     def route_now(self, batch: Batch, training: bool) -> Routed:
         """This device's share of one global batch that is on it. This waits for the device."""
         return next(pipelined([self._route(self.world.share_of(batch), training, 0)]))
 
     def _route(self, share: Batch, training: bool, vote: int) -> Route:
-        routed = Routed(self.model.split(share), vote=vote)
+        split = self.model.split if self.world.connected else self.model.split_if_ragged
+        routed = Routed(split(share), vote=vote)
         for exchange in self.exchanges:
             routed = yield from exchange.route(routed, training)
         return routed
@@ -160,7 +160,7 @@ class Replica:
     def logits(self, batch: Batch) -> Tensor:
         """Of a routed share whose rows are fetched."""
         self.set_mode(False, len(batch))
-        dtype = self.model.compute_dtype
+        batch, dtype = self.model.split(batch), self.model.compute_dtype
         sums = [exchange.lookup(batch, dtype, training=False)[0] for exchange in self.exchanges]
         return self.model.logits(batch, sums)
 

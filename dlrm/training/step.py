@@ -96,6 +96,7 @@ class Step:
     def forward(self, batch: Batch) -> tuple[list[Tensor], list[Groups], Tensor]:
         """A routed share's summed bags and groups, by matrix, and its part of the mean loss."""
         replica, (first, total) = self.replica, batch.global_place
+        batch = self.model.split(batch)
         assert batch.labels is not None
         replica.set_mode(True, len(batch))
         sums, groups = [], []

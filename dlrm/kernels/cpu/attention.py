@@ -113,10 +113,15 @@ def attend(
 
 
 def attend_backward(
-    grad: Tensor, query: Tensor, keys: Tensor, shares: Tensor, scale: float
+    grad: Tensor,
+    query: Tensor,
+    keys: Tensor,
+    shares: Tensor,
+    scale: float,
+    keys_grad: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    query_grad, keys_grad = (empty(*t.shape, dtype=keys.dtype) for t in (query, keys))
-    grads = query_grad, keys_grad, empty(*shares.shape)
+    keys_grad = empty(*keys.shape, dtype=keys.dtype) if keys_grad is None else keys_grad
+    grads = empty(*query.shape, dtype=keys.dtype), keys_grad, empty(*shares.shape)
     inputs = grad.contiguous(), query.contiguous(), *_strided(keys), shares, float(scale)
     _attend_backward(keys.numel() // 2, *grads, *inputs, *keys.shape)
     return grads

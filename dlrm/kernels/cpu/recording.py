@@ -23,6 +23,7 @@ _OUT_VARIANTS: dict[object, Callable[..., Tensor]] = {
     _aten.add.Tensor: torch.add,
     _aten.sub.Tensor: torch.sub,
     _aten.mul.Tensor: torch.mul,
+    _aten.clamp.default: torch.clamp,
     _aten.pow.Tensor_Scalar: torch.pow,
     _aten.relu.default: functools.partial(torch.clamp_min, min=0),
     _aten.mm.default: torch.mm,

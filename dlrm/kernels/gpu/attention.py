@@ -20,9 +20,15 @@ def attend(
 
 
 def attend_backward(
-    grad: Tensor, query: Tensor, keys: Tensor, shares: Tensor, scale: float
+    grad: Tensor,
+    query: Tensor,
+    keys: Tensor,
+    shares: Tensor,
+    scale: float,
+    keys_grad: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    grads = keys.new_empty(query.shape), keys.new_empty(keys.shape), torch.empty_like(shares)
+    keys_grad = keys.new_empty(keys.shape) if keys_grad is None else keys_grad
+    grads = keys.new_empty(query.shape), keys_grad, torch.empty_like(shares)
     keys, tiling = _tiled(keys)
     inputs = grad.contiguous(), query.contiguous(), keys, shares, float(scale)
     launch(_attend_backward, (len(grad),), *grads, *inputs, **tiling)
