@@ -8,7 +8,7 @@ from torch import Tensor
 
 from dlrm.kernels.cpu.buffers import empty
 from dlrm.kernels.cpu.launch import Kernel, Pointer, inlined, thread_range
-from dlrm.kernels.cpu.simd import fma, load, prefetch, reduce_sum, splat, store
+from dlrm.kernels.cpu.simd import fma, load, prefetch, prefetch_to_write, reduce_sum, splat, store
 
 _LANES = 16
 
@@ -93,6 +93,7 @@ def _attend_backward(
                 as_value = splat(shares[n], _LANES) * load(grad + row + k, _LANES, dim - k)
                 total = fma(scores[n], load(query + row + k, _LANES, dim - k), as_value)
                 store(keys_grad + (sample * length + n) * dim + k, total, dim - k)
+                prefetch_to_write(keys_grad + ((sample + 1) * length + n) * dim + k)
 
 
 def _strided(keys: Tensor) -> tuple[Tensor, int]:

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from dlrm.kernels.cpu.buffers import empty
 from dlrm.kernels.cpu.launch import Kernel, Pointer, Status, inlined, run_or_record, thread_range
-from dlrm.kernels.cpu.simd import fma, load, prefetch, splat, store
+from dlrm.kernels.cpu.simd import fma, load, prefetch, prefetch_to_write, splat, store
 
 _NO_OFFSETS = empty(0, dtype=torch.int64)
 """A null int64 pointer: None would be typed as fp32 and compile a second variant."""
@@ -134,6 +134,7 @@ def _lookup(
             prefetch(later + (dim - 1))
             for k in range(0, dim, 16):
                 prefetch(later + k)
+                prefetch_to_write(sums + bag * dim + k + 512)
                 store(sums + bag * dim + k, load(row + k, 16, dim - k), dim - k)
         return
     for bag in range(first, last):

@@ -19,6 +19,7 @@ from dlrm.kernels.cpu.simd import (
     null,
     popcount,
     prefetch,
+    prefetch_to_write,
     relu_lanes,
     splat,
     stack_alloc,
@@ -104,6 +105,10 @@ def _pack(
                     if relu_output:
                         values = where_positive(values, load(relu_output + at, _TILE, width))
                 store(packed + (j * row_tiles + i) * _PACKED_SIZE + row * _TILE, values)
+                if packed_transposed:  # The CPU cannot foresee a transpose's writes.
+                    later = packed_transposed + (i * column_tiles + j) * _PACKED_SIZE + row * _TILE
+                    for line in range(0, _TILE, 16):
+                        prefetch_to_write(later + line)
         for j in range(left, right):
             tile, width = packed + (j * row_tiles + i) * _PACKED_SIZE, _tile_size(columns, j)
             _mark_nonzeros(tile, height)
