@@ -44,6 +44,13 @@ def test_shared_and_strided_keys_are_read_in_place(kernels, device, dtype, toler
             assert_close(ours, theirs.cpu(), tolerance)
 
 
+def test_small_shares_are_as_precise_as_large_ones(kernels, device):
+    scores = torch.stack([torch.zeros(200), -torch.linspace(0, 75, 200)], 1)
+    arguments = torch.ones(200, 1), scores[:, :, None], torch.zeros(2), torch.ones(200, 2).bool()
+    _, shares = kernels.attend(*(t.to(device) for t in arguments), 1.0)
+    torch.testing.assert_close(shares.cpu(), scores.double().softmax(1).float(), rtol=2e-5, atol=0)
+
+
 def test_huge_scores_stay_finite_and_a_nan_stays_in_its_own_sample(kernels, device):
     query, keys = torch.full((3, 4), 1e6), torch.arange(60.0).view(3, 5, 4) * 1e6
     keys[1, 2, 0] = torch.nan

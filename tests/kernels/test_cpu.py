@@ -20,7 +20,7 @@ def every_operation(kernels, seed=0):
     def normal(*shape):
         return torch.randn(shape, generator=generator)
 
-    lengths = torch.randint(9, (samples * tables + 1,), generator=generator)
+    lengths = torch.randint(16, (samples * tables + 1,), generator=generator)
     ids = torch.randint(rows, (int(lengths.sum()),), generator=generator).int()
     offsets, weight = lengths.cumsum(0), normal(tables * rows, dim)
     located = kernels.locate(ids, offsets, torch.arange(tables + 1) * rows)
@@ -34,6 +34,9 @@ def every_operation(kernels, seed=0):
         kernels.linear_backward(normal(*y.shape), x, layer, relu_output, *grads, True),
         *grads,
     )
+    keys, mask = normal(samples, 21, dim), normal(samples, 21) > -1
+    mix, shares = kernels.attend(x, keys, normal(21), mask, 0.1)
+    results += mix, shares, *kernels.attend_backward(normal(samples, dim), x, keys, shares, 0.1)
     groups = kernels.group(located, offsets, len(weight))
     gradient = RowGradient(groups, normal(samples * tables, dim))
     state, dense = normal(len(weight)).abs(), normal(3, 100_003).abs()

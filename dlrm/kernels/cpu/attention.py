@@ -1,16 +1,28 @@
 """Attention of one query over a sample's keys, which stay in the cache between its passes."""
 
-import math
-
 import numpy as np
 import torch
 from torch import Tensor
 
-from dlrm.kernels.cpu.buffers import empty
-from dlrm.kernels.cpu.launch import Kernel, Pointer, inlined, thread_range
-from dlrm.kernels.cpu.simd import fma, load, prefetch, prefetch_to_write, reduce_sum, splat, store
+from dlrm.kernels.cpu.buffers import empty, scratch
+from dlrm.kernels.cpu.launch import Kernel, Pointer, inlined, thread_id, thread_range
+from dlrm.kernels.cpu.simd import (
+    exp,
+    fma,
+    load,
+    maximum,
+    prefetch,
+    prefetch_to_write,
+    reduce_max,
+    reduce_sum,
+    splat,
+    store,
+    where_positive,
+)
 
 _LANES = 16
+_GAP = 3 * _LANES
+"""After a thread's shares: room for a whole last vector, and no cache line in common."""
 
 
 @inlined
@@ -33,10 +45,31 @@ def _weighted_sum(out: Pointer, weights: Pointer, keys: Pointer, length: int, di
         store(out + k, total, dim - k)
 
 
+@inlined
+def _softmax(shares: Pointer, bias: Pointer, mask: Pointer, scale: float, length: int) -> None:
+    """Turns dot products into shares, in place."""
+    highest, totals = splat(-3e38, _LANES), splat(0.0, _LANES)
+    for n in range(0, length, _LANES):
+        dots = load(shares + n, _LANES, length - n) + load(bias + n, _LANES, length - n)
+        present = load(mask + n, _LANES, length - n)
+        scores = where_positive(splat(scale, _LANES) * dots, present, splat(-np.inf, _LANES))
+        store(shares + n, scores)
+        highest = maximum(scores, highest)
+    shift = splat(-reduce_max(highest), _LANES)
+    for n in range(0, length, _LANES):
+        powers = exp(load(shares + n, _LANES) + shift)
+        store(shares + n, powers)
+        totals += powers
+    total = reduce_sum(totals)
+    for n in range(0, length if total else 0, _LANES):
+        store(shares + n, load(shares + n, _LANES) / splat(total, _LANES))
+
+
 @Kernel
 def _attend(
     out: Pointer,
     all_shares: Pointer,
+    workspace: Pointer,
     query: Pointer,
     all_keys: Pointer,
     key_stride: int,
@@ -48,18 +81,13 @@ def _attend(
     dim: int,
 ) -> None:
     first, last = thread_range(samples)
+    shares = workspace + thread_id() * (length + _GAP)
     for sample in range(first, last):
-        shares, keys = all_shares + sample * length, all_keys + sample * key_stride
+        keys = all_keys + sample * key_stride
         _dots(shares, query + sample * dim, keys, length, dim)
-        highest, total = np.float32(-np.inf), np.float32(0)
+        _softmax(shares, bias, mask + sample * length, scale, length)
         for n in range(length):
-            shares[n] = scale * (shares[n] + bias[n])
-            highest = max(highest, shares[n]) if mask[sample * length + n] else highest
-        for n in range(length):
-            shares[n] = math.exp(shares[n] - highest) if mask[sample * length + n] else 0
-            total += shares[n]
-        for n in range(length if total else 0):
-            shares[n] /= total
+            all_shares[sample * length + n] = shares[n]
         _weighted_sum(out + sample * dim, shares, keys, length, dim)
 
 
@@ -109,7 +137,8 @@ def attend(
     samples, length, dim = keys.shape
     out, shares = empty(samples, dim, dtype=keys.dtype), empty(samples, length)
     inputs = query.contiguous(), *_strided(keys), bias, mask.contiguous().view(torch.int8)
-    _attend(keys.numel() // 2, out, shares, *inputs, float(scale), samples, length, dim)
+    workspace = scratch(torch.get_num_threads() * (length + _GAP))
+    _attend(keys.numel() // 2, out, shares, workspace, *inputs, float(scale), *keys.shape)
     return out, shares
 
 

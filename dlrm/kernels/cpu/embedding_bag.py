@@ -5,12 +5,27 @@ from torch import Tensor
 
 from dlrm.kernels.cpu.buffers import empty
 from dlrm.kernels.cpu.launch import Kernel, Pointer, Status, inlined, run_or_record, thread_range
-from dlrm.kernels.cpu.simd import fma, load, prefetch, prefetch_to_write, splat, store
+from dlrm.kernels.cpu.simd import (
+    Vector,
+    fma,
+    load,
+    prefetch,
+    prefetch_to_write,
+    splat,
+    store,
+    width_of,
+)
 
 _NO_OFFSETS = empty(0, dtype=torch.int64)
 """A null int64 pointer: None would be typed as fp32 and compile a second variant."""
 
 _ERRORS = {1: "offsets must rise, and stay within the ids", 2: "an id lies outside its table"}
+
+_WRITE_AHEAD = 512
+"""How many values ahead to prefetch the sums, which are too many to be cached."""
+
+Bag = tuple[Pointer, int, Pointer, int, int, int, int]
+"""The arguments of `gather_sum`, from `scales` on."""
 
 
 def bag_layout(ids: Tensor, offsets: Tensor | None) -> tuple[Tensor, int]:
@@ -32,10 +47,17 @@ def prefetch_distance(dim: int) -> int:
 
 
 @inlined
-def _prefetch_part(values: Pointer, count: int) -> None:
-    for column in range(0, count, 16):
-        prefetch(values + column)
-    prefetch(values + (count - 1))
+def _add_columns(sums: Vector, matrix: Pointer, count: int, bag: Bag) -> Vector:
+    """Adds up to `count` columns of the bag's rows, as many as `sums` is wide."""
+    scales, dim, indices, start, stop, end, ahead = bag
+    for k in range(start, stop):
+        later = matrix + indices[min(k + ahead, end - 1)] * dim
+        for column in range(0, width_of(sums), 16):
+            prefetch(later + column)
+        prefetch(later + (width_of(sums) - 1))
+        values = load(matrix + indices[k] * dim, width_of(sums), count)
+        sums = fma(scales[indices[k]], values, sums) if scales else sums + values
+    return sums
 
 
 @inlined
@@ -51,22 +73,16 @@ def gather_sum(
     ahead: int,
 ) -> None:
     """Writes the sum of the rows `indices[start:stop]`. Prefetches later ones, up to `end`."""
-    # Four cache lines at a time where the row is that wide, then one at a time.
-    wide_columns = dim // 64 * 64
-    for column in range(0, wide_columns, 64):
-        wide = splat(0.0, 64)
-        for k in range(start, stop):
-            _prefetch_part(matrix + indices[min(k + ahead, end - 1)] * dim + column, 64)
-            values = load(matrix + indices[k] * dim + column, 64)
-            wide = fma(scales[indices[k]], values, wide) if scales else wide + values
-        store(total + column, wide)
-    for column in range(wide_columns, dim, 16):
-        narrow = splat(0.0, 16)
-        for k in range(start, stop):
-            _prefetch_part(matrix + indices[min(k + ahead, end - 1)] * dim + column, 16)
-            some = load(matrix + indices[k] * dim + column, 16, dim - column)
-            narrow = fma(scales[indices[k]], some, narrow) if scales else narrow + some
-        store(total + column, narrow, dim - column)
+    # Each pass over a bag ends in a branch that the CPU cannot predict, so passes are wide.
+    bag, column = (scales, dim, indices, start, stop, end, ahead), 0
+    while dim - column >= 64:
+        store(total + column, _add_columns(splat(0.0, 64), matrix + column, 64, bag))
+        column += 64
+    if dim - column >= 32:
+        store(total + column, _add_columns(splat(0.0, 32), matrix + column, 32, bag))
+        column += 32
+    for k in range(column, dim, 16):
+        store(total + k, _add_columns(splat(0.0, 16), matrix + k, dim - k, bag), dim - k)
 
 
 @Kernel
@@ -134,7 +150,7 @@ def _lookup(
             prefetch(later + (dim - 1))
             for k in range(0, dim, 16):
                 prefetch(later + k)
-                prefetch_to_write(sums + bag * dim + k + 512)
+                prefetch_to_write(sums + bag * dim + k + _WRITE_AHEAD)
                 store(sums + bag * dim + k, load(row + k, 16, dim - k), dim - k)
         return
     for bag in range(first, last):

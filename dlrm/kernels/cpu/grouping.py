@@ -115,10 +115,11 @@ def group(rows: Tensor, offsets: Tensor | None, row_limit: int) -> RowGroups:
     starts, sorted_bags = empty(count + 1, dtype=torch.int32), empty(count, dtype=torch.int32)
     num_threads = torch.get_num_threads()
     workspace = scratch(2 * (2 * count + num_threads * _HISTOGRAM))
-    # Every thread reads all histograms, at a cost of threads * digits: more threads, fewer bits.
-    max_digit_bits = min(max((count // num_threads**2).bit_length(), 6), _MAX_DIGIT_BITS)
+    # Threads write each digit's keys side by side, and fight over cache lines if those are few.
+    # They also read all histograms. So more threads take fewer bits, and a short sort one thread.
+    max_digit_bits = min(max((count // (64 * num_threads**2)).bit_length(), 8), _MAX_DIGIT_BITS)
     _group(
-        2 * count,
+        count // 2,
         *(unique_rows, starts, sorted_bags, group_count, workspace),
         *(rows.contiguous(), offsets, bags),
         *(bag_bits, row_bits, max_digit_bits),

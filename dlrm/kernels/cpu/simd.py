@@ -4,6 +4,7 @@ These are generic LLVM vectors. LLVM splits each over as many registers as the C
 one is a whole register tile. Widths must be constants.
 """
 
+import math
 import operator
 from collections.abc import Callable
 from typing import Any, TypeAlias
@@ -173,17 +174,60 @@ def relu_lanes(builder: Any, values: Any) -> Any:
 
 
 @simd_intrinsic(_like_first)
-def where_positive(builder: Any, values: Any, condition: Any) -> Any:
+def where_positive(builder: Any, values: Any, condition: Any, otherwise: Any = None) -> Any:
+    """`values` where `condition` is positive. Elsewhere `otherwise`, or 0."""
     zero = values.type(None)
-    return builder.select(builder.fcmp_ordered(">", condition, zero), values, zero)
+    return builder.select(builder.fcmp_ordered(">", condition, zero), values, otherwise or zero)
+
+
+@simd_intrinsic(_like_first)
+def exp(builder: Any, values: Any) -> Any:
+    """For values up to 0, within 3e-7 of the result. Below -80 it is 0, and NaN stays NaN.
+
+    LLVM's own would call the C library for each lane.
+    """
+    floats, words = values.type, ir.VectorType(_INT, values.type.count)
+
+    def fma(*operands: Any) -> Any:
+        return call_llvm(builder, f"llvm.fmuladd.v{floats.count}f32", floats, *operands)
+
+    # Adding this rounds to a whole number, and leaves that number in the lowest bits.
+    rounder = floats(1.5 * 2**23)
+    rounded = fma(values, floats(1 / math.log(2)), rounder)
+    power, rest = builder.fsub(rounded, rounder), values
+    for part in 355 / 512, math.log(2) - 355 / 512:  # The first product is exact.
+        rest = fma(power, floats(-part), rest)
+    series = floats(None)
+    for degree in range(6, -1, -1):
+        series = fma(series, rest, floats(1 / math.factorial(degree)))
+    exponent = builder.shl(builder.add(builder.bitcast(rounded, words), words(127)), words(23))
+    result = builder.fmul(series, builder.bitcast(exponent, floats))
+    return builder.select(builder.fcmp_ordered("<", values, floats(-80)), floats(None), result)
+
+
+def _larger(builder: Any, left: Any, right: Any) -> Any:
+    return builder.select(builder.fcmp_ordered(">", left, right), left, right)
+
+
+def _reduce(builder: Any, combine: Callable[..., Any], values: Any) -> Any:
+    while half := values.type.count // 2:
+        halves = (list(range(start, start + half)) for start in (0, half))
+        values = combine(builder, *(shuffle(builder, values, values, lanes) for lanes in halves))
+    return builder.extract_element(values, _INT(0))
+
+
+maximum = simd_intrinsic(_like_first)(_larger)
+"""By lane. Where either is NaN, the second."""
+
+
+@simd_intrinsic(lambda _: types.float32)
+def reduce_max(builder: Any, values: Any) -> Any:
+    return _reduce(builder, _larger, values)
 
 
 @simd_intrinsic(lambda _: types.float32)
 def reduce_sum(builder: Any, values: Any) -> Any:
-    while half := values.type.count // 2:
-        halves = (list(range(start, start + half)) for start in (0, half))
-        values = builder.fadd(*(shuffle(builder, values, values, lanes) for lanes in halves))
-    return builder.extract_element(values, _INT(0))
+    return _reduce(builder, ir.IRBuilder.fadd, values)
 
 
 def _prefetch(builder: Any, pointer: Any, to_write: int) -> None:
