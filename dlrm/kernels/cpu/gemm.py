@@ -2,7 +2,8 @@
 
 The left matrix is first packed into square tiles, with a bit mask of each row's nonzeros. A row of
 the result then adds up only those rows of the right matrix that the mask picks, from a panel that
-stays in the L1 cache. Tiles with few zeros take a dense product.
+stays in the L1 cache. Tiles with few zeros take a dense product. With a mask of each column too,
+the same tiles serve as the transpose.
 """
 
 from llvmlite import binding
@@ -12,6 +13,7 @@ from dlrm.kernels.cpu.buffers import scratch
 from dlrm.kernels.cpu.launch import Kernel, Pointer, barrier, inlined, thread_count, thread_range
 from dlrm.kernels.cpu.microkernels import matmul_add_four_rows, round_up, transpose
 from dlrm.kernels.cpu.simd import (
+    Vector,
     as_int64,
     fma,
     load,
@@ -19,40 +21,50 @@ from dlrm.kernels.cpu.simd import (
     null,
     popcount,
     prefetch,
-    prefetch_to_write,
     relu_lanes,
     splat,
     stack_alloc,
     store,
     trailing_zeros,
     where_positive,
+    which_have,
+    width_of,
 )
 from dlrm.kernels.instructions import HAS_AVX512
 
 _TILE = 64
 _TILE_AREA = _TILE * _TILE
 _EIGHT_ROWS = 8 * _TILE
-_PACKED_SIZE = _TILE_AREA + 2 * _TILE + 16
-"""The floats in a packed tile: its values, a 64-bit mask per row, and how many they pick."""
+_MASKS = 2 * _TILE + 16
+"""The floats that hold a 64-bit mask for each row or column, and how many values they pick."""
+_PACKED_SIZE = _TILE_AREA + 2 * _MASKS
+"""A packed tile: its values, its rows' masks and its columns'."""
 
 _PANEL = 128 if HAS_AVX512 else 64
 """A panel's columns fill eight registers, which is what keeps two FMA units busy."""
 _STRIP = _PANEL // 4
+_WIDE_STRIP = 2 * _STRIP if HAS_AVX512 else _STRIP
+"""The dense loop's columns. Four rows of them fill half of the registers."""
 _PANEL_AREA = _TILE * _PANEL
 
 _IS_BOUND_BY_LOADS = HAS_AVX512 and not binding.get_host_cpu_features().get("sse4a")
 """Intel's cores multiply two such vectors a cycle, but load about one. Only AMD's have SSE4a."""
 _GROUP = 2 if _IS_BOUND_BY_LOADS else 1
 """How many rows share a mask, and so each load from the panel. Sharing skips fewer zeros."""
-_SPARSE_COST = 0.9 if _IS_BOUND_BY_LOADS else 1.4
+_SPARSE_COST = 1.15 if _IS_BOUND_BY_LOADS else 1.4
 """The time of a product that a mask picks, where one in the dense loop takes 1."""
 
 _BAND = 8
 """How many row tiles at most share one copy of a panel, so that their sums fit in L2."""
 _BAND_AREA = _BAND * _PANEL_AREA
 
-Source = tuple[Pointer, int, int]
-"""A panel in the right matrix: its corner, its stride or 0 for none, and its tiles' distance."""
+Left = tuple[Pointer, int, int, int]
+"""A packed tile, its steps down and across, which are swapped to transpose it, and its depth."""
+Result = tuple[Pointer, int, Pointer, int, int, int, bool]
+"""`out` and its stride, `addend` and its stride, their height and width, and whether to ReLU."""
+Upcoming = tuple[Pointer, Pointer, int, int]
+"""What to prefetch: a packed tile or null, and in the right matrix a panel's corner, its stride or
+0 for none, and its tiles' distance."""
 
 
 @inlined
@@ -66,12 +78,18 @@ def _tile_size(count: int, tile: int) -> int:
 
 
 @inlined
-def _mark_nonzeros(tile: Pointer, rows: int) -> None:
+def _mark_nonzeros(tile: Pointer, height: int, columns: int) -> None:
+    """Writes the masks of the rows, and of so many columns. A group's is at its first."""
     masks, count = as_int64(tile + _TILE_AREA), 0
-    for row in range(0, rows, _GROUP):
-        masks[row] = nonzero_bits(load(tile + row * _TILE, _TILE))
-        if _GROUP == 2:
-            masks[row] |= nonzero_bits(load(tile + (row + 1) * _TILE, _TILE))
+    for row in range(_TILE):
+        masks[row] = nonzero_bits(load(tile + row * _TILE, _TILE)) if row < height else 0
+    column_masks = as_int64(tile + _TILE_AREA + _MASKS)
+    for column in range(0, columns, _GROUP):
+        column_masks[column] = which_have(masks, (1 << _GROUP) - 1 << column)
+        count += _GROUP * popcount(column_masks[column])
+    column_masks[_TILE], count = count, 0
+    for row in range(0, height, _GROUP):
+        masks[row] |= masks[row + _GROUP - 1]
         count += _GROUP * popcount(masks[row])
     masks[_TILE] = count
 
@@ -79,7 +97,6 @@ def _mark_nonzeros(tile: Pointer, rows: int) -> None:
 @inlined
 def _pack(
     packed: Pointer,
-    packed_transposed: Pointer,
     tile_sums: Pointer,
     matrix: Pointer,
     relu_output: Pointer,
@@ -88,7 +105,7 @@ def _pack(
 ) -> None:
     """Packs `matrix` [rows, columns] into tiles, zeroed where `relu_output` is not positive.
 
-    If `packed_transposed` is given, also packs the transpose and sums each tile's columns.
+    If `tile_sums` is given, also marks and sums each tile's columns.
     """
     row_tiles, column_tiles = _tile_count(rows), _tile_count(columns)
     first, last = thread_range(row_tiles * column_tiles)
@@ -96,7 +113,7 @@ def _pack(
         i, left = first // column_tiles, first % column_tiles
         right, height = min(left + last - first, column_tiles), _tile_size(rows, i)
         first += right - left
-        for row in range(round_up(height, 8)):
+        for row in range(round_up(height, 4)):
             for j in range(left, right):
                 values = splat(0.0, _TILE)
                 if row < height:
@@ -105,20 +122,10 @@ def _pack(
                     if relu_output:
                         values = where_positive(values, load(relu_output + at, _TILE, width))
                 store(packed + (j * row_tiles + i) * _PACKED_SIZE + row * _TILE, values)
-                if packed_transposed:  # The CPU cannot foresee a transpose's writes.
-                    later = packed_transposed + (i * column_tiles + j) * _PACKED_SIZE + row * _TILE
-                    for line in range(0, _TILE, 16):
-                        prefetch_to_write(later + line)
         for j in range(left, right):
-            tile, width = packed + (j * row_tiles + i) * _PACKED_SIZE, _tile_size(columns, j)
-            _mark_nonzeros(tile, height)
-            if packed_transposed:
-                transposed_tile = packed_transposed + (i * column_tiles + j) * _PACKED_SIZE
-                transpose(transposed_tile, _TILE, tile, _TILE, height, width)
-                for row in range(round_up(width, _GROUP)):
-                    for column in range(round_up(height, 8), _TILE, 8):
-                        store(transposed_tile + row * _TILE + column, splat(0.0, 8))
-                _mark_nonzeros(transposed_tile, width)
+            tile = packed + (j * row_tiles + i) * _PACKED_SIZE
+            _mark_nonzeros(tile, height, _tile_size(columns, j) if tile_sums else 0)
+            if tile_sums:
                 sums = splat(0.0, _TILE)
                 for row in range(height):
                     sums += load(tile + row * _TILE, _TILE)
@@ -143,73 +150,79 @@ def _copy_panel(
 
 
 @inlined
-def _prefetch_source(source: Source, row: int) -> None:
-    """One row of each tile that a panel will be copied from."""
-    corner, stride, between_tiles = source
-    if stride:
-        for tile in range(_PANEL // _TILE):
-            for line in range(0, _TILE, 16):
-                prefetch(corner + tile * between_tiles + row * stride + line)
+def _prefetch_row(upcoming: Upcoming, row: int) -> None:
+    tile, corner, stride, between_tiles = upcoming
+    for line in range(0, _TILE, 16):
+        if tile:
+            prefetch(tile + row * _TILE + line)
+        if stride:
+            for half in range(_PANEL // _TILE):
+                prefetch(corner + half * between_tiles + row * stride + line)
+
+
+@inlined
+def _dense_strip(
+    like: Vector, result: Result, left: Left, panel: Pointer, row: int, column: int
+) -> int:
+    """Four rows of the result, as many columns as `like` has. Returns the next column."""
+    out, out_stride, addend, stride, height, width, relu = result
+    (tile, down, across, depth), start = left, addend + row * stride + column
+    strips = (
+        load(start, width_of(like)),
+        load(start + stride, width_of(like)),
+        load(start + 2 * stride, width_of(like)),
+        load(start + 3 * stride, width_of(like)),
+    )
+    rows, right = tile + row * down, panel + column
+    strips = matmul_add_four_rows(strips, rows, down, right, _PANEL, depth, across)
+    for r in range(4):
+        if row + r < height:
+            strip = relu_lanes(strips[r]) if relu else strips[r]
+            store(out + (row + r) * out_stride + column, strip, width - column)
+    return column + width_of(like)
 
 
 @inlined
 def _matmul_add_tile(
-    out: Pointer,
-    out_stride: int,
-    addend: Pointer,
-    addend_stride: int,
-    tile: Pointer,
-    panel: Pointer,
-    height: int,
-    depth: int,
-    width: int,
-    relu: bool,
-    next_source: Source,
+    result: Result, tile: Pointer, transposed: bool, panel: Pointer, depth: int, upcoming: Upcoming
 ) -> None:
-    """`out = addend + tile @ panel`: by the masks, unless a dense product is cheaper.
-
-    Prefetches `next_source` meanwhile.
-    """
-    masks = as_int64(tile + _TILE_AREA)
+    """`out = addend + tile @ panel`: by the masks, unless a dense product is cheaper."""
+    out, out_stride, addend, addend_stride, height, width, relu = result
+    masks = as_int64(tile + _TILE_AREA + _MASKS * transposed)
+    down, across = (1, _TILE) if transposed else (_TILE, 1)
+    left = tile, down, across, depth
     if depth and _SPARSE_COST * masks[_TILE] * _PANEL < height * depth * round_up(width, _STRIP):
         for row in range(0, height, _GROUP):
             sums, mask = load(addend + row * addend_stride, _PANEL), masks[row]
             more = load(addend + (row + _GROUP - 1) * addend_stride, _PANEL)
             for r in range(_GROUP):
-                _prefetch_source(next_source, row + r)
+                _prefetch_row(upcoming, row + r)
             while mask:
                 k = trailing_zeros(mask)
                 values = load(panel + k * _PANEL, _PANEL)
-                sums = fma(tile[row * _TILE + k], values, sums)
+                sums = fma(tile[row * down + k * across], values, sums)
                 if _GROUP == 2:
-                    more = fma(tile[(row + 1) * _TILE + k], values, more)
+                    more = fma(tile[(row + 1) * down + k * across], values, more)
                 mask &= mask - 1
             store(out + row * out_stride, relu_lanes(sums) if relu else sums, width)
             if _GROUP == 2 and row + 1 < height:
                 store(out + (row + 1) * out_stride, relu_lanes(more) if relu else more, width)
         return
     for row in range(0, height, 4):
-        for column in range(0, width, _STRIP):
-            _prefetch_source(next_source, row + column // _STRIP)
-            start = addend + row * addend_stride + column
-            strips = (
-                load(start, _STRIP),
-                load(start + addend_stride, _STRIP),
-                load(start + 2 * addend_stride, _STRIP),
-                load(start + 3 * addend_stride, _STRIP),
-            )
-            left, right = tile + row * _TILE, panel + column
-            strips = matmul_add_four_rows(strips, left, _TILE, right, _PANEL, depth)
-            for r in range(4):
-                if row + r < height:
-                    strip = relu_lanes(strips[r]) if relu else strips[r]
-                    store(out + (row + r) * out_stride + column, strip, width - column)
+        for r in range(4):
+            _prefetch_row(upcoming, row + r)
+        column = 0
+        while width - column > _WIDE_STRIP - _STRIP:
+            column = _dense_strip(splat(0.0, _WIDE_STRIP), result, left, panel, row, column)
+        if _WIDE_STRIP > _STRIP and column < width:
+            _dense_strip(splat(0.0, _STRIP), result, left, panel, row, column)
 
 
 @inlined
 def _matmul_packed(
     out: Pointer,
     packed: Pointer,
+    transposed: bool,
     right: Pointer,
     right_transposed: bool,
     bias: Pointer,
@@ -220,7 +233,8 @@ def _matmul_packed(
 ) -> None:
     """`out` [rows, columns] = `packed` [rows, depth] @ `right` [depth, columns] + `bias`.
 
-    Each thread takes whole blocks of `out`: a band of rows by a panel of columns.
+    If `transposed`, it was packed as [depth, rows]. Each thread takes whole blocks of `out`: a band
+    of rows by a panel of columns.
     """
     panel, band_sums = stack_alloc(_PANEL_AREA), stack_alloc(_BAND_AREA)
     biases = stack_alloc(_PANEL)
@@ -233,6 +247,7 @@ def _matmul_packed(
         bands += 1
     stride = depth if right_transposed else columns
     down, across = (_TILE, _TILE * stride) if right_transposed else (_TILE * stride, _TILE)
+    tile_below, tile_beside = (depth_tiles, 1) if transposed else (1, row_tiles)
     first, last = thread_range(bands * panels)
     for block in range(first, last):
         band, column = block // panels, block % panels * _PANEL
@@ -244,24 +259,25 @@ def _matmul_packed(
             corner = k * down + column // _TILE * across
             _copy_panel(panel, right + corner, stride, length, width, right_transposed)
             for i in range(top, bottom):
-                sums = band_sums + (i - top) * _PANEL_AREA
-                _matmul_add_tile(
+                sums, is_bottom = band_sums + (i - top) * _PANEL_AREA, i == bottom - 1
+                result = (
                     out + i * _TILE * columns + column if is_last else sums,
                     columns if is_last else _PANEL,
                     sums if k else biases,
                     _PANEL if k else 0,
-                    packed + (k * row_tiles + i) * _PACKED_SIZE,
-                    panel,
                     _tile_size(rows, i),
-                    length,
                     width if is_last else round_up(width, _STRIP),
                     relu if is_last else False,
-                    (
-                        right + corner + down,
-                        stride if i == bottom - 1 and not is_last else 0,
-                        across,
-                    ),
                 )
+                tile = packed + (i * tile_below + k * tile_beside) * _PACKED_SIZE
+                later = (top - i) * tile_below + tile_beside if is_bottom else tile_below
+                upcoming = (
+                    tile + later * _PACKED_SIZE if transposed else null(),
+                    right + corner + down,
+                    stride if is_bottom and not is_last else 0,
+                    across,
+                )
+                _matmul_add_tile(result, tile, transposed, panel, length, upcoming)
 
 
 @Kernel
@@ -286,9 +302,8 @@ def _gemm(
     A null output is skipped. `left` [rows, depth] is packed once for all three.
     """
     row_tiles, column_tiles = _tile_count(rows), _tile_count(depth)
-    size = row_tiles * column_tiles * _PACKED_SIZE
-    packed_transposed, tile_sums = packed + size if weight_grad else null(), packed + 2 * size
-    _pack(packed, packed_transposed, tile_sums, left, relu_output, rows, depth)
+    tile_sums = packed + row_tiles * column_tiles * _PACKED_SIZE if weight_grad else null()
+    _pack(packed, tile_sums, left, relu_output, rows, depth)
     barrier()
     first, last = thread_range(column_tiles if bias_grad else 0)
     for j in range(first, last):
@@ -297,14 +312,16 @@ def _gemm(
             sums += load(tile_sums + (i * column_tiles + j) * _TILE, _TILE)
         store(bias_grad + j * _TILE, sums, _tile_size(depth, j))
     # A loop, so that the large inlined body is compiled once for both products.
-    for _ in range(2):
+    for transposed in range(2):
         if out:
-            _matmul_packed(out, packed, right, right_transposed, bias, relu, rows, depth, columns)
-        out, packed, right, rows, depth = weight_grad, packed_transposed, x, depth, rows
+            _matmul_packed(
+                out, packed, transposed, right, right_transposed, bias, relu, rows, depth, columns
+            )
+        out, right, rows, depth = weight_grad, x, depth, rows
 
 
-def _workspace(rows: int, depth: int, copies: int) -> Tensor:
-    return scratch(-(-rows // _TILE) * -(-depth // _TILE) * copies * (_PACKED_SIZE + _TILE))
+def _workspace(rows: int, depth: int) -> Tensor:
+    return scratch(-(-rows // _TILE) * -(-depth // _TILE) * (_PACKED_SIZE + _TILE))
 
 
 def forward(y: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, relu: bool) -> None:
@@ -312,7 +329,7 @@ def forward(y: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, relu: boo
     (rows, depth), columns = x.shape, weight.shape[0]
     _gemm(
         rows * depth * columns // 32,
-        *(_workspace(rows, depth, 1), x, None, rows, depth, columns),
+        *(_workspace(rows, depth), x, None, rows, depth, columns),
         *(y, weight, True, bias, relu),
         *(None, None, None),
     )
@@ -331,7 +348,7 @@ def backward(
     (rows, depth), columns = grad.shape, x.shape[1]
     _gemm(
         rows * depth * columns // 16,
-        *(_workspace(rows, depth, 2), grad, relu_output, rows, depth, columns),
+        *(_workspace(rows, depth), grad, relu_output, rows, depth, columns),
         *(x_grad, weight, False, None, False),
         *(weight_grad, x, bias_grad),
     )

@@ -63,14 +63,20 @@ def add_outer_product(sums: FourRows, left: Pointer, stride: int, right: Pointer
 
 @inlined
 def matmul_add_four_rows(
-    sums: FourRows, left: Pointer, left_stride: int, right: Pointer, right_stride: int, depth: int
+    sums: FourRows,
+    left: Pointer,
+    left_stride: int,
+    right: Pointer,
+    right_stride: int,
+    depth: int,
+    step: int = 1,
 ) -> FourRows:
     """`sums` [4, width] plus `left` [4, depth] times `right` [depth, width], in registers."""
     unrolled = depth & ~3
     for first in range(0, unrolled, 4):
-        for step in range(4):
-            k = first + step
-            sums = add_outer_product(sums, left + k, left_stride, right + k * right_stride)
+        for n in range(4):
+            k = first + n
+            sums = add_outer_product(sums, left + k * step, left_stride, right + k * right_stride)
     for k in range(unrolled, depth):
-        sums = add_outer_product(sums, left + k, left_stride, right + k * right_stride)
+        sums = add_outer_product(sums, left + k * step, left_stride, right + k * right_stride)
     return sums

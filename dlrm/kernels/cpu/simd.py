@@ -270,6 +270,15 @@ def nonzero_bits(builder: Any, values: Any) -> Any:
     return builder.bitcast(builder.fcmp_unordered("!=", values, values.type(None)), _LONG)
 
 
+@simd_intrinsic(lambda *_: types.int64)
+def which_have(builder: Any, words: Any, bits: Any) -> Any:
+    """One bit for each of the 64 int64 values at `words`: whether it has any of `bits`."""
+    vector = ir.VectorType(_LONG, 64)
+    values = builder.load(builder.bitcast(words, vector.as_pointer()), align=1)
+    common = builder.and_(values, _broadcast(builder, bits, 64))
+    return builder.bitcast(builder.icmp_unsigned("!=", common, vector(None)), _LONG)
+
+
 @simd_intrinsic(lambda _: types.int64)
 def popcount(builder: Any, bits: Any) -> Any:
     return builder.ctpop(bits)
