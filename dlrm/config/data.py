@@ -37,6 +37,7 @@ class ColumnConfig(Section):
     list_separator: str | None = Field(default=None, min_length=1)
     time_format: str | None = None
     missing: list[str] | None = None
+    """In a sequence, its padding."""
     duration_unit: DurationUnit | None = None
     max_length: MaxLength | None = None
     leak_check: bool | None = None

@@ -76,6 +76,40 @@ def test_a_printed_history_holds_the_items_own_ids(fit, save, form):
     assert ours.fingerprint == plain.fingerprint
 
 
+@pytest.mark.parametrize(
+    ("pad", "at_end", "join", "keys"),
+    [
+        (0, True, None, {}),
+        (-1, False, str, {}),
+        ("<PAD>", True, " ".join, {}),
+        (99, True, None, {"missing": [99]}),
+    ],
+)
+def test_a_padded_history_reads_as_the_plain_one(fit, save, pad, at_end, join, keys):
+    frame, kind = watch_frame(), type(pad)
+    frame["item"] = [kind(int(id[1:]) + 1) for id in frame["item"]]
+    frame["history"] = [[kind(int(id[1:]) + 1) for id in ids] for ids in frame.history]
+    fill = [[pad] * (12 - len(ids)) for ids in frame.history]
+    lists = [ids + f if at_end else f + ids for ids, f in zip(frame.history, fill, strict=True)]
+    padded = frame.assign(history=[*map(join or list, lists)])
+    settings = {"sequences": HISTORY, "max_length": 4}
+    path = save(padded, "padded.csv" if join else "padded.parquet")
+    ours = fit(path, overrides={"history": keys}, **settings)
+    plain = fit(save(frame, "plain.parquet"), **settings)
+    assert ours.fingerprint == plain.fingerprint
+    assert any(f"padded with '{pad}'" in note for note in ours.notes) == (not keys)
+    scored = (ours.encoder.encode_rows(each[:9]).sequences[0] for each in (padded, frame))
+    assert torch.equal(*scored)
+
+
+@pytest.mark.parametrize("items, length", [(2, 2), (2, 3), (3, 8), (50, 5)])
+def test_an_item_that_is_called_0_is_no_padding(fit, save, items, length):
+    ids = np.random.default_rng(0).integers(items, size=(400, length + 1))
+    frame = pd.DataFrame({"history": list(ids[:, 1:]), "item": ids[:, 0], "y": [0, 1] * 200})
+    store = fit(save(frame, "log.parquet"), sequences=HISTORY)
+    assert (store.encoder.encode_rows(frame).sequences[0] >= 0).all()
+
+
 def test_only_what_printing_added_is_taken_out(fit, save):
     ids = ["a null b", "nanny", "x-None", "No. 1. x"]
     frame = pd.DataFrame({"history": [[*ids, None]] * 8, "item": ids * 2, "y": [0, 1] * 4})
@@ -223,7 +257,9 @@ def test_training_hides_some_ids_of_a_history(fit, save):
 def test_the_exported_encoder_names_its_sequences(encoder, tmp_path):
     encoder.export(tmp_path / "exported")
     content = json.loads((tmp_path / "exported/encoder.json").read_text())
-    assert content["sequences"] == [{"name": "history", "table": "item", "length": 6}]
+    assert content["sequences"] == [
+        {"name": "history", "table": "item", "length": 6, "padding": []}
+    ]
     assert content["list_separators"]["history"] == "|"
 
 

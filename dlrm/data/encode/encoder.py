@@ -336,7 +336,10 @@ class Encoder:
                 for s in self.weight_scales
             ]
         if self.sequences:
-            content["sequences"] = [sequence._asdict() for sequence in self.shape.sequences]
+            content["sequences"] = [
+                sequence._asdict() | {"padding": own(sequence.name).missing or []}
+                for sequence in self.shape.sequences
+            ]
         if self.statistics:
             pq.write_table(self.statistics.counts.to_table(), folder / "statistics.parquet")
             content["statistics"] = {

@@ -255,7 +255,10 @@ class Parser:
                 name, lengths, keys != 0, other, *_blaming([other], read, arrays[other])
             )
         bags = _Bags(lengths, keys, text, weights)
-        bags = bags if (filled := keys != 0).all() else bags.only(filled)
+        filled = keys != 0
+        if is_sequence and own.missing:
+            filled &= ~np.isin(keys, _hash(pa.array(own.missing))[0])
+        bags = bags if filled.all() else bags.only(filled)
         if is_sequence and bags.lengths.max(initial=0) > (most := settings.length_of(name)):
             ends = bags.lengths.cumsum().repeat(bags.lengths)
             return bags.only(ends - np.arange(len(ends)) <= most)

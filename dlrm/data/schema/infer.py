@@ -17,6 +17,7 @@ from dlrm.data.read.source import Source
 from dlrm.data.schema import column_parsers as cells
 from dlrm.data.schema.guess import WEIGHTS_ADVICE, Guess, Sample, role_of_nested, usual_length
 from dlrm.data.schema.number_lists import is_weighted_list, without_weights
+from dlrm.data.schema.padding import find_padding
 from dlrm.data.schema.times import find_date_order
 from dlrm.errors import DlrmError
 
@@ -28,7 +29,7 @@ _PANDAS_INDEX = re.compile(r"__index_level_\d+__|Unnamed: 0(\.\d+)*")
 _ROLES_OF_KEYS = {
     "numeric_transform": ("numeric", "timestamps", "vector_columns", "weighted lists"),
     "numeric_buckets": ("numeric", "timestamps"),
-    "missing": ("numeric", "timestamps"),
+    "missing": ("numeric", "timestamps", "sequences"),
     "duration_unit": ("numeric",),
     "time_format": ("timestamps",),
     "list_separator": ("lists", "sequences"),
@@ -129,6 +130,12 @@ class Inference:
             found = self._examine_text(stated, name, plain)
         if found.guess.role == "vector_columns":
             found.reading = {"vector_length": own.vector_length or self._length(name, values)}
+        if found.guess.role == "sequences" and own.missing is None:
+            mark = found.reading.get("list_separator") or own.list_separator
+            either = self._settings.list_separator
+            if pad := find_padding(values, (mark or either, either), self._settings):
+                found.guess = Guess("sequences", f"is padded with {pad!r}, which is left out")
+                found.reading = {**found.reading, "missing": [pad]}
         return found
 
     def _length(self, name: str, vectors: pa.Array) -> int:
