@@ -35,6 +35,10 @@ class WholeValue:
     def fill(self, rows: Tensor, value: Tensor | float) -> None:
         self.local[rows] = value
 
+    def scatter(self, rows: Tensor, block: Tensor) -> None:
+        """Gives each of `rows` its own row of `block`."""
+        self.local[rows.to(self.local.device)] = block.to(self.local)
+
 
 class ShardedValue(WholeValue):
     """A value whose row `r` is row `r // size` on rank `r % size`.
@@ -78,6 +82,10 @@ class ShardedValue(WholeValue):
 
     def fill(self, rows: Tensor, value: Tensor | float) -> None:
         super().fill(rows[rows % self.world.size == self.world.rank] // self.world.size, value)
+
+    def scatter(self, rows: Tensor, block: Tensor) -> None:
+        is_mine = rows % self.world.size == self.world.rank
+        super().scatter(rows[is_mine] // self.world.size, block[is_mine])
 
     def _own(self, block: Tensor, start: int) -> tuple[Tensor, Tensor]:
         """This rank's rows of a block, and where it keeps them."""

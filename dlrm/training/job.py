@@ -21,7 +21,7 @@ from dlrm.parallel.world import World
 from dlrm.training.final import learn_held_out
 from dlrm.training.loop import Loop
 from dlrm.training.resume import check_ranks_agree
-from dlrm.training.retraining import warm_start
+from dlrm.training.retraining import warm_start, write_pretrained
 from dlrm.training.setup import Setup, set_up
 from dlrm.training.step import Step
 from dlrm.training.stopping import (
@@ -116,11 +116,10 @@ def _train(
             log.info("resuming from step %d", progress.step)
         elif base is not None:
             warm_start(step, base, store.encoder)
+            write_pretrained(step, store, base.encoder())
         else:
             step.initialize(config.training.batch_size or 1)
-            weights = step.replica.weights()
-            for table, first_row, block in store.pretrained_rows():
-                weights[f"tables/{table}"].write(first_row, torch.from_numpy(block))
+            write_pretrained(step, store)
         if world.is_leader:
             run.begin(config, progress.step)
     Loop(step, store, run, progress).train()

@@ -1,9 +1,9 @@
-"""`--init-from`: a new day's run starts from an earlier run's model."""
+"""Starts a run from an earlier run's model, as `--init-from` does, and from files of vectors."""
 
 import torch
 
 from dlrm.checkpoint import Checkpoint
-from dlrm.data import Encoder
+from dlrm.data import Encoder, Store
 from dlrm.data.encode.vocabulary import UNKNOWN_ROW
 from dlrm.model import DTYPES
 from dlrm.model.layout import stored_parts
@@ -37,3 +37,13 @@ def warm_start(step: Step, base: Checkpoint, encoder: Encoder) -> None:
             accumulators.fill(rows, step.optimizer.initial_sum(old_batch))
     step.optimizer.rescale(old_batch, new_batch)
     step.model.logit_shift = base.logit_shift + old_encoder.logit_offset - encoder.logit_offset
+
+
+def write_pretrained(step: Step, store: Store, base: Encoder | None = None) -> None:
+    """Gives rows their files' vectors. Those that `base` has trained keep what they learned."""
+    weights, encoder = step.replica.weights(), store.encoder
+    for name, rows, vectors in store.pretrained_rows():
+        if base and not encoder.settings.own(name).freeze:
+            is_new = rows >= next(table.rows for table in base.tables if table.name == name)
+            rows, vectors = rows[is_new], vectors[is_new]
+        weights[f"tables/{name}"].scatter(torch.from_numpy(rows).long(), torch.from_numpy(vectors))

@@ -164,9 +164,9 @@ PRETRAINED = {"id": ["never seen", "i3", "i1"], "row": [7, 8, 9], "embedding": V
 
 def rows_of(store):
     rows = {}
-    for name, first, block in store.pretrained_rows():
+    for name, places, block in store.pretrained_rows():
         assert name == "item" and block.dtype == np.float32
-        rows |= dict(enumerate(block.tolist(), first))
+        rows |= dict(zip(places.tolist(), block.tolist(), strict=True))
     return rows
 
 
@@ -203,7 +203,8 @@ def test_a_store_follows_its_file_of_vectors(parquet, tmp_path):
     assert not prepare(config, out, resumed=store.encoder).lacks_vectors
     again = prepare(config, tmp_path / "again", resumed=store.encoder)
     assert (again.fingerprint, again.encoder.shape) == (store.fingerprint, store.encoder.shape)
-    (out / "pretrained/0.bin").write_bytes(VECTORS[3:6].tobytes())
+    path = out / "pretrained/0.records"
+    path.write_bytes(path.read_bytes()[:-4] + bytes(4))
     with pytest.raises(DlrmError, match="damaged"):
         Store.open(out)
 
@@ -217,7 +218,7 @@ def test_a_store_follows_its_file_of_vectors(parquet, tmp_path):
         ({"embedding": [[0.5, 1], [0.5, 1], [0.5]]}, {}, "row 3, column 'embedding'.* have 2$"),
         ({"embedding": [[0.5], [np.inf], [0.5]]}, {}, "row 2: the id 'i3' .* not finite"),
         ({"embedding": [[0.5], None, [0.5]]}, {}, "row 2: the id 'i3' .* missing"),
-        ({}, {"dim": 4}, "dim=4 .* have 3 values"),
+        ({}, {"dim": 4}, "dim=4, .* have 3 values"),
         ({}, {"collisions": 2}, "exclude each other"),
         ({}, {"hash_rows": 10}, "hashed table"),
         ({}, {"vectors": None, "freeze": True}, "freeze, but no file"),

@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import shutil
 
 import numpy as np
 import onnxruntime
@@ -13,6 +14,7 @@ import torch
 import dlrm
 from dlrm.inference.export import export_run
 from dlrm.memory import MemoryReport
+from tests.data.logs import vocabulary
 from tests.runs import SMALL, assert_same_state, clicks, last_state, run_here
 
 SHARDED = {"tables.placement": "sharded", "tables.shard_above_rows": 5}
@@ -100,6 +102,34 @@ def test_a_new_day_starts_from_the_model_and_gives_new_ids_rows(run, tmp_path):
     before, after = dlrm.load(run), dlrm.load(new)
     assert after.encoder.shape.tables[0].rows == before.encoder.shape.tables[0].rows + 20
     torch.testing.assert_close(after.predict(views()), before.predict(views()))
+
+
+@pytest.mark.parametrize("freeze, devices", [(True, 1), (False, 1), (True, 2)])
+def test_a_new_day_takes_a_newer_file_of_vectors(train, run, tmp_path, freeze, devices):
+    if not freeze:
+        run = train("unfrozen", {"data.overrides.shop.freeze": False}, max_steps=5)
+    newer, vectors = tmp_path / "newer.parquet", -VECTORS[:3]
+    pq.write_table(pa.table({"id": ["new1", "i3", "new2"], "embedding": list(vectors)}), newer)
+    keys = {"optimizer.lr": 1e-12, "training.learn_held_out": False} | SHARDED
+    keys["data.overrides.shop.vectors"] = newer
+    job = {"train": views(seed=5), "out": tmp_path / "new", "init_from": run, "set": keys}
+    dlrm.train(**job, max_steps=1, devices=devices)
+    newer.unlink()
+    shutil.rmtree(tmp_path / "new/store")
+    before, after = dlrm.load(run), dlrm.load(dlrm.train(**job, max_steps=2))
+    expected = before.model.named_values()["tables/shop"].numpy().copy()
+    if freeze:
+        expected[2 + 3] = vectors[1]
+    found = after.model.named_values()["tables/shop"].numpy()
+    np.testing.assert_allclose(found, np.vstack([expected, vectors[::2]]), atol=1e-6)
+    assert vocabulary(after.encoder, "shop")[-2:] == ["new1", "new2"]
+
+
+def test_a_newer_file_of_another_width_is_refused(run, tmp_path):
+    pq.write_table(pa.table({"id": ["new"], "embedding": [[0.5, 1]]}), tmp_path / "narrow.parquet")
+    keys = {"data.overrides.shop.vectors": tmp_path / "narrow.parquet"}
+    with pytest.raises(dlrm.DlrmError, match=r"has dim=5, but .* have 2 values"):
+        dlrm.train(train=views(seed=5), out=tmp_path / "new", init_from=run, set=keys)
 
 
 def test_every_way_of_scoring_agrees(run, tmp_path):

@@ -56,7 +56,7 @@ def fit_encoders(
     history: History,
     pretrained: Mapping[str, Entries],
 ) -> Fitted:
-    """The `pretrained` ids of a table take its first rows, in their order."""
+    """The `pretrained` ids of a table take its first rows after the base's, in their order."""
     settings = schema.settings
     given = {n: spill.dictionaries[spill.tables.index(n)].add(*e) for n, e in pretrained.items()}
     census = _Census(settings, spill, split)
@@ -83,8 +83,10 @@ def fit_encoders(
             both = (census.counts[at].sum(axis=1) for at in (spill.tables.index(sequence), n))
             notes += [] if table.hashed else _compare_history(sequence, name, seen, *both)
         if name in given:
-            rows = given[name]
-            notes.append(_coverage(name, settings, counts, rows))
+            added = given[name][given[name] >= len(rows)]
+            rows = np.concatenate([rows, added])
+            note = f"{name} takes {len(added):,} new ids from {settings.own(name).vectors}"
+            notes.append(note if base else _coverage(name, settings, counts, rows))
         for seen_now in [counts, with_held_out] * (not table.hashed):
             ages[seen_now > 0] = 0
             rows = _choose(seen.keys, seen_now, ages, rows, settings, columns[name])
@@ -162,8 +164,8 @@ def _compare_history(
     theirs, ours = (seen.text[c.argmax()].as_py() for c in (strangers, as_item * (seen.keys != 0)))
     return [
         f"warning: {share:.0%} of the ids in {sequence}, such as {theirs[:40]!r}, are never in "
-        f"{item}, which holds {ours[:40]!r}. Check their spelling, any padding, and "
-        f"data.overrides.{sequence}.list_separator"
+        f"{item}, which holds {ours[:40]!r}. Check their spelling and "
+        f"data.overrides.{sequence}.list_separator, and name any padding in its `missing`"
     ]
 
 

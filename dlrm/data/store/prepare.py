@@ -15,7 +15,7 @@ from dlrm.data.encode.vocabulary import Entries
 from dlrm.data.manifest import DamagedDataError, read_manifest, signature, write_manifest
 from dlrm.data.read.csv_dialect import CRITEO_COLUMNS
 from dlrm.data.read.files import File, find_files
-from dlrm.data.read.names import brief
+from dlrm.data.read.names import brief, fold
 from dlrm.data.read.source import Source
 from dlrm.data.schema.infer import (
     Inference,
@@ -178,9 +178,10 @@ class _Preparation:
             self.settings = for_retraining(base.settings, config.data) if base else config.data
             self._read_each_file_once()
         _check_label_keys(self.settings)
-        # A run that has its weights needs the files of vectors no more.
-        files = [self.settings.own(name).vectors or "" for name in self.settings.pretrained()]
-        self.vectors = find_files(files) if files and not (self.base or resumed) else []
+        # A resumed run needs no file of vectors, and a new day's only those that it names itself.
+        self.pretrained = [] if resumed else config.data.pretrained()
+        files = [config.data.own(name).vectors or "" for name in self.pretrained]
+        self.vectors = find_files(files) if files else []
         if config.inputs.table_rows is not None and not self.base:
             keys = ["hash_rows", "overrides", "timestamp_tables", "numeric_buckets"]
             keys += ["max_ids", "min_count"] if self.settings.cuts_vocabularies() else []
@@ -250,16 +251,16 @@ class _Preparation:
         shutil.rmtree(out / "shared", ignore_errors=True)  # A helper may still be writing.
 
     def _with_vectors(self, schema: Schema, folder: Path) -> tuple[Schema, dict[str, Entries]]:
-        """The schema with each pretrained table's form, and the ids of its first rows."""
+        """The schema with each pretrained table's form, and the ids that must have rows."""
         remove(folder)
         settings, ids = schema.settings, {}
-        for number, name in enumerate([] if self.base else settings.pretrained()):
-            if not self.resumed:
-                folder.mkdir(exist_ok=True)
-                ids[name], found = copy_vectors(name, settings, folder / f"{number}.bin")
-            elif name in self.resumed.settings.pretrained():
+        for name in settings.pretrained():
+            if self.resumed and name in self.resumed.settings.pretrained():
                 ids[name] = self.resumed.vocabularies.entries(self.resumed.id_columns[name])
                 found = self.resumed.settings.own(name)
+            elif fold(name) in map(fold, self.pretrained):
+                folder.mkdir(exist_ok=True)
+                ids[name], found = copy_vectors(name, settings, folder)
             else:
                 continue
             settings = settings.with_overrides({name: found.model_dump(include={"dim", "scale"})})

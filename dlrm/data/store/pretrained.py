@@ -1,4 +1,4 @@
-"""Copies the vectors that a table starts from into the store, in the order of the table's rows."""
+"""Copies the vectors that a table starts from into the store, each after its id's key."""
 
 import math
 import os
@@ -22,13 +22,21 @@ _TRAINED_LENGTH = 0.5
 """About what trained rows reach. Much longer ones drown the other tables in the interaction."""
 
 
-def copy_vectors(name: str, settings: DataConfig, out: Path) -> tuple[Entries, ColumnConfig]:
-    """Writes the column's vectors as flat float32. Returns their ids, and the table's settings."""
+def vectors_path(folder: Path, settings: DataConfig, name: str) -> Path:
+    return folder / f"{settings.pretrained().index(name)}.records"
+
+
+def _record(width: int) -> np.dtype:
+    return np.dtype([("key", "<u8"), ("vector", "<f4", (width,))])
+
+
+def copy_vectors(name: str, settings: DataConfig, folder: Path) -> tuple[Entries, ColumnConfig]:
+    """Writes the column's vectors into `folder`. Returns their ids, and the table's settings."""
     own = settings.own(name)
     source = Source.of(own.vectors, DataConfig(), [_ID, _VECTOR])
     spelling = source.match([_ID, _VECTOR])
     parser, ids, width, squares = None, Dictionary(), 0, 0.0
-    with out.open("wb") as file:
+    with vectors_path(folder, settings, name).open("wb") as file:
         for make_block in source.blocks([*spelling.values()]):
             if not len((block := make_block()).places):
                 continue
@@ -50,7 +58,7 @@ def copy_vectors(name: str, settings: DataConfig, out: Path) -> tuple[Entries, C
                     row = int(is_bad.argmax())
                     word = parsed.text[0][row].as_py()
                     raise DlrmError(f"{block.where(block.places[row])}: the id {word!r} {problem}")
-            file.write(vectors.tobytes())
+            file.write(np.rec.fromarrays([keys, vectors], _record(width)).tobytes())
             squares += np.square(vectors, dtype=np.float64).sum()
         file.flush()
         os.fsync(file.fileno())
@@ -61,11 +69,11 @@ def copy_vectors(name: str, settings: DataConfig, out: Path) -> tuple[Entries, C
     return ids.entries(), ColumnConfig(dim=width, scale=scale)
 
 
-def read_vectors(path: Path, width: int) -> Iterator[np.ndarray]:
-    """What `copy_vectors` wrote, some rows at a time."""
+def read_vectors(path: Path, width: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """The keys and vectors that `copy_vectors` wrote, some at a time."""
     with path.open("rb") as file:
-        while len(values := np.fromfile(file, np.float32, _BLOCK_VALUES // width * width)):
-            yield values.reshape(-1, width)
+        while len(records := np.fromfile(file, _record(width), _BLOCK_VALUES // width)):
+            yield records["key"].copy(), records["vector"].copy()
 
 
 def _parser(name: str, settings: DataConfig, width: int) -> Parser:
@@ -77,8 +85,8 @@ def _parser(name: str, settings: DataConfig, width: int) -> Parser:
         )
     if own.dim not in (None, width):
         raise DlrmError(
-            f"data.overrides sets dim={own.dim} for {name!r}, but the vectors in {own.vectors} "
-            f"have {width} values: leave dim out"
+            f"the table of {name!r} has dim={own.dim}, but the vectors in {own.vectors} have "
+            f"{width} values. Only a run from scratch, with dim left out, takes a file's width"
         )
     form = DataConfig(
         categorical=[_ID],

@@ -15,7 +15,7 @@ from dlrm.data.encode.encoder import Encoder
 from dlrm.data.encode.rows import Rows
 from dlrm.data.encode.vocabulary import RESERVED_ROWS
 from dlrm.data.manifest import opening, read_manifest, signature, write_manifest
-from dlrm.data.store.pretrained import read_vectors
+from dlrm.data.store.pretrained import read_vectors, vectors_path
 from dlrm.data.store.samples import Samples
 from dlrm.durable import checksum
 from dlrm.errors import DlrmError
@@ -55,24 +55,29 @@ class Store:
             return (self.encoder.tasks[0]._replace(mean=self.train.click_rate),)
         return self.encoder.tasks
 
-    def pretrained_rows(self) -> Iterator[tuple[str, int, np.ndarray]]:
-        """A table's name, a first row, and the float32 values that the rows from there start at.
+    def pretrained_rows(self) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
+        """A table's name, some of its rows, and the float32 values that a file gave them.
 
-        There are none in a store that was prepared for a run which already has its weights.
+        A run that already has its weights needs no file, and then its store has none.
         """
-        settings = self.encoder.settings
-        for number, name in enumerate([] if self.lacks_vectors else settings.pretrained()):
-            own, row = settings.own(name), RESERVED_ROWS
+        for name, path in self._vector_files().items():
+            own, table = self.encoder.settings.own(name), self.encoder.id_columns[name]
             assert own.dim
             if own.freeze:
-                yield name, 0, np.zeros((row, own.dim), np.float32)
-            for block in read_vectors(self.path / PRETRAINED / f"{number}.bin", own.dim):
-                yield name, row, block
-                row += len(block)
+                yield name, np.arange(RESERVED_ROWS), np.zeros((RESERVED_ROWS, own.dim), np.float32)
+            for keys, vectors in read_vectors(path, own.dim):
+                yield name, self.encoder.vocabularies.rows(keys[None], table)[0], vectors
 
     @property
     def lacks_vectors(self) -> bool:
-        return bool(self.encoder.settings.pretrained()) and not (self.path / PRETRAINED).is_dir()
+        """Whether a run from scratch would lack any. A later day's file may have only new ids."""
+        files = 0 if self.base else len(self._vector_files())
+        return files < len(self.encoder.settings.pretrained())
+
+    def _vector_files(self) -> dict[str, Path]:
+        settings, folder = self.encoder.settings, self.path / PRETRAINED
+        paths = {name: vectors_path(folder, settings, name) for name in settings.pretrained()}
+        return {name: path for name, path in paths.items() if path.exists()}
 
     def sized_by(self, settings: DataConfig) -> "Store":
         """With the widths and collisions that `settings` state, which no stored row depends on."""
