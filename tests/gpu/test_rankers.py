@@ -66,8 +66,8 @@ def test_a_replayed_scorer_reads_each_requests_own_shared_history(gpu, captures)
     shape, random = SHAPES["history"], torch.Generator().manual_seed(0)
     exact = DLRM(shape, load_config(None, SETTINGS | {"kernels": "reference"})).eval()
     scorer = Scorer(DLRM(shape, load_config(None, SETTINGS)).to(gpu.device))
-    for _ in range(WARM_UP_CALLS + 3):
-        rows = draw(shape, 20, random)
+    for number in range(WARM_UP_CALLS + 3):
+        rows = draw(shape, 20 - 3 * number, random)
         batch = Batch(rows.dense, rows.ids, sequences=(rows.sequences[0][:1],))
         expected = exact(batch.dense, batch.ids, sequences=batch.sequences).detach()
         assert_close(scorer.logits(batch.map(lambda tensor: tensor.to(gpu.device))), expected)

@@ -21,6 +21,7 @@ from dlrm.parallel.launch import launch
 from dlrm.parallel.replica import Replica
 from dlrm.parallel.world import World
 from dlrm.training.step import Step
+from tests import twins
 from tests.gpu.runs import SETTINGS, SHAPE, SHARDED, random_batch, train
 
 triton = pytest.importorskip("triton")
@@ -217,6 +218,27 @@ def test_scoring_replays_few_graphs_for_any_sizes_and_casts_its_weights_once(mon
     assert not torch.allclose(scorer.logits(batches[0]), expected[0], atol=1e-3)
 
 
+@interpreted
+@pytest.mark.parametrize("shared", [False, True], ids=["own", "shared"])
+def test_one_graph_scores_any_number_of_candidates_against_a_history(monkeypatch, shared):
+    replayers, shape = [], twins.SHAPES["factored history"]
+
+    def replay(function, world, _kernels, padded):
+        replayers.append(Replayer(function, world, Tape(), padded=padded))
+        return replayers[-1]
+
+    monkeypatch.setattr("dlrm.inference.scorer.replayed", replay)
+    monkeypatch.setattr("dlrm.parallel.graphs._MIN_PADDED_SAMPLES", 8)
+    model = DLRM(shape, load_config(None, twins.SETTINGS | {"kernels": "triton"}))
+    twin, scorer, random = twins.Twin(model), Scorer(model), torch.Generator().manual_seed(0)
+    for samples in 7, 2, 5, 8, 3:
+        batch = replace(twins.draw(shape, samples, random), labels=None)
+        ids = batch.sequences[0][: 1 if shared else samples]
+        expected = twin(replace(batch, sequences=(ids.expand(samples, -1),))).detach()
+        torch.testing.assert_close(scorer.logits(replace(batch, sequences=(ids,))), expected)
+    assert [len(replayer.captures) for replayer in replayers] == [1]
+
+
 def test_a_capture_with_room_for_more_ids_replaces_the_others():
     replayer = taped(lambda batch: batch.ids.sum(), World(CPU))
     for ids in [2000] * 3 + [5000] * 3 + [10]:
@@ -302,6 +324,19 @@ def test_a_step_reads_nothing_back_and_no_shape_depends_on_data(ragged, devices,
     launches, collectives = step_without_values(world, ragged, settings, sharded)
     assert launches
     assert bool(collectives) == (devices > 1)
+
+
+@pytest.mark.parametrize("name", ["history", "factored history"])
+def test_a_lone_device_splits_its_batch_without_reading_back(name):
+    shape, launches = twins.SHAPES[name], []
+    model = Model(shape, load_config(None, twins.SETTINGS | {"kernels": "triton"}))
+    step = Step(Replica(model, World(META)))
+    batch = twins.draw(shape, 9, torch.Generator()).map(lambda tensor: tensor.to(META))
+    with diverted_launches(launches.append):
+        step._train(batch)  # A warm-up call, which brings the tables' constants to the device.
+        with DeviceOnly():
+            step._train(batch)
+    assert launches
 
 
 def test_the_reference_kernels_do_read_back():

@@ -1,0 +1,52 @@
+import pytest
+import torch
+
+from dlrm.model import Attention, History
+from dlrm.model.segments import split_rows, viewed
+
+SAMPLES, LENGTH, DIM = 3, 4, 5
+USES = {
+    "attended": lambda attend, vectors: attend(vectors),
+    "attended twice": lambda attend, vectors: attend(vectors) * attend(vectors),
+    "attended and summed": lambda attend, vectors: attend(vectors) * vectors.sum(1),
+    "changed first": lambda attend, vectors: attend(vectors * 2),
+    "unread": lambda attend, vectors: 0,
+}
+
+
+def forward(split, use, kernels="numba"):
+    """The sums, the history's vectors, and a loss."""
+    torch.manual_seed(0)
+    sums = torch.randn(SAMPLES * (1 + LENGTH), DIM).mul(0.3).requires_grad_()
+    candidate, rows = split(sums, [SAMPLES, SAMPLES * LENGTH])
+    vectors, layer = viewed(rows, SAMPLES, LENGTH, DIM), Attention(LENGTH)
+    layer.kernels, mask = kernels, torch.ones(SAMPLES, LENGTH).bool()
+    mixed = USES[use](lambda keys: layer(candidate, History(keys, mask)), vectors)
+    return sums, vectors, (candidate + mixed).square().sum()
+
+
+@pytest.mark.parametrize("use", USES)
+def test_gradients_are_those_of_torchs_split_and_accumulate(use):
+    gradients = []
+    for split in split_rows, torch.split:
+        sums, _, loss = forward(split, use)
+        loss.backward(retain_graph=True)
+        (3 * loss).backward()
+        gradients.append(sums.grad)
+    torch.testing.assert_close(*gradients)
+
+
+@pytest.mark.parametrize("kernels", ["numba", "reference"])
+def test_attention_writes_its_gradient_where_it_stays(kernels):
+    sums, vectors, loss = forward(split_rows, "attended", kernels)
+    addresses = []
+    vectors.register_hook(lambda grad: addresses.append(grad.data_ptr()))
+    loss.backward()
+    assert addresses == [sums.grad[SAMPLES:].data_ptr()]
+
+
+def test_a_gradient_that_a_network_took_for_itself_is_not_overwritten():
+    sums, vectors, loss = forward(split_rows, "attended")
+    (own,) = torch.autograd.grad(loss, vectors, retain_graph=True)
+    (2 * loss).backward()
+    torch.testing.assert_close(2 * own.flatten(0, 1), sums.grad[SAMPLES:])
