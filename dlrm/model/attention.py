@@ -55,13 +55,13 @@ class _AttendFunction(torch.autograd.Function):
     ) -> Tensor:
         out, shares = kernels.attend(query, keys, bias, mask, SHARPNESS)
         ctx.save_for_backward(query, keys, shares)
-        ctx.kernels, ctx.grad_buffer = kernels, grad_buffer(keys)
+        ctx.kernels = kernels
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         refuse_double_backward()
-        saved, buffer = ctx.saved_tensors, ctx.grad_buffer()
-        buffer = None if buffer is None else buffer.view(saved[1].shape)
+        _, keys, _ = saved = ctx.saved_tensors
+        buffer = grad_buffer(ctx.next_functions[1], keys.shape)
         query, keys, biases = ctx.kernels.attend_backward(grad, *saved, SHARPNESS, buffer)
         return query, keys, biases.sum(0), None, None

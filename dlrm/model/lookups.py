@@ -4,7 +4,7 @@ A batch is split into the bags that each matrix sums, and those sums are combine
 features. So the kernels, the exchanges and the optimizer know of none of this.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from itertools import accumulate
 from typing import NamedTuple
@@ -20,7 +20,7 @@ from dlrm.model.embeddings import Embeddings, exportable_locate, sum_bags, table
 from dlrm.model.fused import FusedModule
 from dlrm.model.layout import read_kind, stored_parts
 from dlrm.model.mlp import Linear
-from dlrm.model.segments import split_rows, viewed
+from dlrm.model.segments import split_rows
 
 
 class _Read(NamedTuple):
@@ -61,15 +61,12 @@ class Lookups(FusedModule):
         self.shape, self.dim, self._matrices = shape, dim, len(matrices)
         self.projections = nn.ModuleDict()
         self._is_scaled = any(table.scale != 1 for table in shape.tables)
-        places = {name: n for n, matrix in enumerate(matrices) for name in matrix.spans}
         alike: dict[tuple[int, bool, bool], list[int]] = {}
-        factors, sequences = [], []
+        places = {name: n for n, matrix in enumerate(matrices) for name in matrix.spans}
+        sequences = []
         for number, table in enumerate(shape.tables):
-            first, *_ = parts = stored_parts(table, dim)
-            place = places[first.name]
+            place = places[stored_parts(table, dim)[0].name]
             alike.setdefault((place, *read_kind(table)), []).append(number)
-            starts = (matrices[place].spans[part.name].start for part in (first, parts[-1]))
-            factors.append([table.collisions, *starts])
             if table.frozen or table.dim not in (None, dim):
                 self.projections[str(number)] = Linear(matrices[place].dim, dim, bias=False)
             sequences += [
@@ -81,26 +78,36 @@ class Lookups(FusedModule):
             raise ValueError("each sequence's `table` must name one of the tables")
         self._reads = [_Read(*kind, tuple(tables)) for kind, tables in alike.items()] + sequences
         # No buffers, since a batch may be split on the host.
-        cpu, constants = torch.device("cpu"), []
-        for read in self._reads:
-            own = [factors[number] for number in read.tables]
-            rows = (shape.tables[number].rows for number in read.tables)
-            values = read.tables, [*accumulate(rows, initial=own[0][1])], [*zip(*own, strict=True)]
-            constants.append(_Constants(*(torch.tensor(v, device=cpu) for v in values)))
-        self._constants = {cpu: constants}
+        constants = [self._constants_of(read, matrices[read.matrix]) for read in self._reads]
+        self._constants = {torch.device("cpu"): constants}
+
+    def _constants_of(self, read: _Read, matrix: Embeddings) -> _Constants:
+        tables = [self.shape.tables[number] for number in read.tables]
+        parts = [stored_parts(table, self.dim) for table in tables]
+        firsts, lasts = ([matrix.spans[own[n].name].start for own in parts] for n in (0, -1))
+        # The layout puts a read's tables one after another.
+        starts = [*accumulate((table.rows for table in tables), initial=firsts[0])]
+        factors = [table.collisions for table in tables], firsts, lasts
+        return _Constants(*(torch.tensor(v, device="cpu") for v in (read.tables, starts, factors)))
+
+    def check(self, batch: Batch) -> None:
+        shapes = [tuple(ids.shape) for ids in batch.sequences]
+        lengths = [sequence.length for sequence in self.shape.sequences]
+        rows_fit = all(shape[0] in (1, len(batch)) for shape in shapes)
+        if [shape[1:] for shape in shapes] != [(n,) for n in lengths] or not rows_fit:
+            raise ValueError(f"the sequences must be {lengths} ids long, but they are {shapes}")
+        is_weighted = any(table.weighted for table in self.shape.tables)
+        if is_weighted and (batch.id_weights is None or batch.id_weights.shape != batch.ids.shape):
+            raise ValueError("a table is weighted, so each id needs a value in id_weights")
 
     def split(self, batch: Batch) -> Batch:
         """The batch with `bags`: each matrix's, then those of each read that pools late.
 
         With ragged ids on a GPU, this may wait for it.
         """
-        device, locate = batch.ids.device, exportable_locate
         if not torch.compiler.is_exporting():
-            batch = self._checked(batch.trimmed())
-            # A GPU's ragged batches are split on the host, which Triton's kernels cannot read.
-            is_on_host = batch.offsets is not None and batch.ids.is_cpu
-            name = "auto" if is_on_host and self.kernels == "triton" else self.kernels
-            locate = kernels_for(name, device.type).locate
+            batch = _trimmed(batch)
+        device, locate = batch.ids.device, self._locate_for(batch)
         if device not in self._constants:
             on_host = self._constants[torch.device("cpu")]
             self._constants[device] = [_Constants(*(t.to(device) for t in c)) for c in on_host]
@@ -123,20 +130,13 @@ class Lookups(FusedModule):
         bags = (*(_joined(own, device) for own in segments), *late)
         return replace(batch, ids=batch.ids.new_empty(0), id_weights=None, bags=bags)
 
-    def _checked(self, batch: Batch) -> Batch:
-        shapes = [tuple(ids.shape) for ids in batch.sequences]
-        lengths = [sequence.length for sequence in self.shape.sequences]
-        rows_fit = all(shape[0] in (1, len(batch)) for shape in shapes)
-        if [shape[1:] for shape in shapes] != [(n,) for n in lengths] or not rows_fit:
-            raise ValueError(f"the sequences must be {lengths} ids long, but they are {shapes}")
-        is_weighted = any(table.weighted for table in self.shape.tables)
-        if is_weighted and (batch.id_weights is None or batch.id_weights.shape != batch.ids.shape):
-            raise ValueError("a table is weighted, so each id needs a value in id_weights")
-        if (offsets := batch.offsets) is not None and (
-            offsets[-1] != len(batch.ids) or (offsets.diff() < 0).any()
-        ):
-            raise IndexError("offsets must rise, and stay within the ids")
-        return batch
+    def _locate_for(self, batch: Batch) -> Callable[[Tensor, Tensor | None, Tensor], Tensor]:
+        if torch.compiler.is_exporting():
+            return exportable_locate
+        if self.kernels == "triton" and batch.offsets is not None:
+            # A GPU's ragged batches are split on the host, where Triton's kernels do not run.
+            return kernels_for("auto", batch.ids.device.type).locate
+        return self.kernel_set(batch.ids).locate
 
     def _select(self, batch: Batch, constants: Sequence[_Constants]) -> Iterator[Bags]:
         """Each read's part of the batch."""
@@ -179,7 +179,7 @@ class Lookups(FusedModule):
                 blocks.append(vectors.view(samples, len(read.tables), vectors.shape[1]))
                 continue
             ids = batch.sequences[read.sequence]
-            vectors = viewed(self._projected(read.tables[0], vectors), *ids.shape, self.dim)
+            vectors = self._projected(read.tables[0], vectors).view(*ids.shape, self.dim)
             history = History(vectors, ids >= 0)
             if torch.compiler.is_exporting() or len(ids) != samples:
                 history = History(vectors.expand(samples, -1, -1), history.mask.expand(samples, -1))
@@ -200,6 +200,14 @@ class Lookups(FusedModule):
         key, scale = str(table), self.shape.tables[table].scale
         vectors = vectors if scale == 1 else vectors * scale
         return self.projections[key](vectors.contiguous()) if key in self.projections else vectors
+
+
+def _trimmed(batch: Batch) -> Batch:
+    batch = batch.trimmed()
+    offsets = batch.offsets
+    if offsets is not None and (offsets[-1] != len(batch.ids) or (offsets.diff() < 0).any()):
+        raise IndexError("offsets must rise, and stay within the ids")
+    return batch
 
 
 def _columns(by_bag: Tensor, tables: int, chosen: Tensor) -> Tensor:

@@ -91,6 +91,8 @@ class Model(nn.Module):
                 f"each sample needs {self.shape.dense} dense values and {tables} bags, "
                 f"but dense is {list(dense.shape)} and there are {bags} bags"
             )
+        if self.lookups is not None:
+            self.lookups.check(batch)
 
     def split(self, batch: Batch) -> Batch:
         """The batch as the matrices look it up, which for most models is as it comes."""

@@ -4,44 +4,35 @@ A history is most of a matrix's sums, and the copy that would join its gradient 
 takes as long as computing that gradient.
 """
 
-import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, cast
 
 import torch
 from torch import Tensor
-
-GradBuffer = Callable[[], Tensor | None]
-"""Called in a backward pass: where to write a tensor's gradient, or None for any new memory."""
+from torch.autograd.graph import Node
 
 
 def split_rows(whole: Tensor, sizes: Sequence[int]) -> Sequence[Tensor]:
-    """Each segment has a `grad_buffer`, if `whole` needs a gradient."""
     if len(sizes) < 2:
         return [whole] * len(sizes)
-    if not whole.requires_grad or torch.compiler.is_exporting():
+    if not whole.requires_grad or torch.compiler.is_compiling():
         return whole.split(list(sizes))
-    gradient = _JoinedGradient(whole, sizes)
-    segments = _Split.apply(whole, gradient)
-    for number, segment in enumerate(segments):
-        vars(segment)["grad_buffer"] = functools.partial(gradient.lend, number)
-    return cast("Sequence[Tensor]", segments)
+    return cast("Sequence[Tensor]", _Split.apply(whole, sizes))
 
 
-def grad_buffer(tensor: Tensor) -> GradBuffer:
-    return cast(GradBuffer, vars(tensor).get("grad_buffer", lambda: None))
-
-
-def viewed(segment: Tensor, *shape: int) -> Tensor:
-    """`segment.view(shape)`, which keeps its `grad_buffer`."""
-    view = segment.view(shape)
-    vars(view).update(vars(segment))
-    return view
+def grad_buffer(edge: tuple[Node | None, int], shape: torch.Size) -> Tensor | None:
+    """Where to write the gradient for one of `ctx.next_functions`, if that leads to a segment."""
+    node, number = edge
+    if node is not None and node.name() == "ViewBackward0":
+        return grad_buffer(node.next_functions[0], shape)
+    joined = getattr(node, "joined_gradient", None)
+    rows = None if joined is None else joined.lend(number)
+    return None if rows is None else rows.view(shape)
 
 
 class _JoinedGradient:
     def __init__(self, whole: Tensor, sizes: Sequence[int]) -> None:
-        self.sizes, self._like = list(sizes), (whole.shape, whole.dtype, whole.device)
+        self._sizes, self._like = list(sizes), (whole.shape, whole.dtype, whole.device)
         self._whole: Tensor | None = None
         self._lent: set[int] = set()
 
@@ -53,12 +44,12 @@ class _JoinedGradient:
         if self._whole is None:
             shape, dtype, device = self._like
             self._whole = torch.empty(shape, dtype=dtype, device=device)
-        return self._whole.split(self.sizes)[number]
+        return self._whole.split(self._sizes)[number]
 
     def join(self, grads: Sequence[Tensor]) -> Tensor:
         whole, lent = self._whole, self._lent
         self._whole, self._lent = None, set()
-        parts = () if whole is None else whole.split(self.sizes)
+        parts = () if whole is None else whole.split(self._sizes)
         # A segment with a second reader comes back as a sum, in other memory.
         if whole is None or any(grads[n].data_ptr() != parts[n].data_ptr() for n in lent):
             return torch.cat(list(grads))
@@ -69,10 +60,10 @@ class _JoinedGradient:
 
 class _Split(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, whole: Tensor, gradient: _JoinedGradient) -> tuple[Tensor, ...]:
-        ctx.gradient = gradient
-        return whole.split(gradient.sizes)
+    def forward(ctx: Any, whole: Tensor, sizes: Sequence[int]) -> tuple[Tensor, ...]:
+        ctx.joined_gradient = _JoinedGradient(whole, sizes)
+        return whole.split(list(sizes))
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None]:
-        return ctx.gradient.join(grads), None
+        return ctx.joined_gradient.join(grads), None

@@ -88,6 +88,18 @@ def test_an_id_outside_its_own_table_is_refused(name):
             call(model, replace(batch, ids=ids))
 
 
+@pytest.mark.filterwarnings("ignore:Dynamo")
+def test_a_model_with_a_history_compiles():
+    model, batch = model_and_batch("history")
+    for module in model.modules():
+        module.kernels = "reference"
+    gradients = [
+        torch.autograd.grad(call(each, batch).sum(), model.tables.weight)[0].to_dense()
+        for each in (model, torch.compile(model, backend="eager"))
+    ]
+    torch.testing.assert_close(*gradients)
+
+
 def test_missing_weights_and_a_history_of_another_length_are_refused():
     model, batch = model_and_batch("weighted lists")
     with pytest.raises(ValueError, match="id_weights"):
@@ -95,3 +107,5 @@ def test_missing_weights_and_a_history_of_another_length_are_refused():
     model, batch = model_and_batch("history")
     with pytest.raises(ValueError, match=r"must be \[5\] ids long"):
         call(model, replace(batch, sequences=(batch.sequences[0][:, 1:],)))
+    with pytest.raises(ValueError, match=r"they are \[\(4, 5\)\]"):
+        model.check(replace(batch, sequences=(batch.sequences[0][:4],)))

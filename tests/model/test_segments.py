@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from dlrm.model import Attention, History
-from dlrm.model.segments import split_rows, viewed
+from dlrm.model.segments import split_rows
 
 SAMPLES, LENGTH, DIM = 3, 4, 5
 USES = {
@@ -19,7 +19,7 @@ def forward(split, use, kernels="numba"):
     torch.manual_seed(0)
     sums = torch.randn(SAMPLES * (1 + LENGTH), DIM).mul(0.3).requires_grad_()
     candidate, rows = split(sums, [SAMPLES, SAMPLES * LENGTH])
-    vectors, layer = viewed(rows, SAMPLES, LENGTH, DIM), Attention(LENGTH)
+    vectors, layer = rows.view(SAMPLES, LENGTH, DIM), Attention(LENGTH)
     layer.kernels, mask = kernels, torch.ones(SAMPLES, LENGTH).bool()
     mixed = USES[use](lambda keys: layer(candidate, History(keys, mask)), vectors)
     return sums, vectors, (candidate + mixed).square().sum()

@@ -4,6 +4,7 @@ import itertools
 import logging
 import os
 import warnings
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -63,9 +64,10 @@ class TorchRec(Trainer):
         # TorchRec needs a process group even for one device.
         self._owns_group = not dist.is_initialized()
         if self._owns_group:
-            os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
             backend = "nccl" if world.device.type == "cuda" else "gloo"
-            dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+            # Only meanwhile: a later job on several hosts would inherit it.
+            with mock.patch.dict(os.environ, GLOO_SOCKET_IFNAME="lo"):
+                dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
         self.keys = [f"table{number}" for number in range(len(shapes))]
         configs = [
             EmbeddingBagConfig(

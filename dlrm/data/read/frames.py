@@ -129,8 +129,7 @@ def _from_columns(columns: Mapping[Any, Any], settings: DataConfig) -> pa.Table:
     if len(lengths) > 1:
         found = ", ".join(f"{name!r} has {length}" for length, name in lengths.items())
         raise DlrmError(
-            f"the columns differ in length: {found}. One list of ids for every row is written "
-            "[[1, 2, 3]]"
+            f"the columns differ in length: {found}. One list for every row is written [[1, 2, 3]]"
         )
     rows = next(iter(lengths), 1)
     first = pa.array(np.zeros(rows, np.int32))

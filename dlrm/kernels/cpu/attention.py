@@ -109,12 +109,16 @@ def _attend_backward(
     first, last = thread_range(samples)
     for sample in range(first, last):
         shares, keys = all_shares + sample * length, all_keys + sample * key_stride
-        scores, row, mean = bias_grads + sample * length, sample * dim, np.float32(0)
+        scores, row = bias_grads + sample * length, sample * dim
         _dots(scores, grad + row, keys, length, dim)
+        # Where one share is nearly all, its product and the mean cancel, and rounding would show.
+        mean = whole = 0.0
         for n in range(length):
-            mean += shares[n] * scores[n]
+            mean += np.float64(shares[n]) * scores[n]
+            whole += shares[n]
+        mean /= whole or 1.0
         for n in range(length):
-            scores[n] = np.float32(scale) * shares[n] * (scores[n] - mean)
+            scores[n] = scale * shares[n] * (scores[n] - mean)
         _weighted_sum(query_grad + row, scores, keys, length, dim)
         for n in range(length):
             for k in range(0, dim, _LANES):

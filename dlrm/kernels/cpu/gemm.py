@@ -59,7 +59,7 @@ _BAND = 8
 _BAND_AREA = _BAND * _PANEL_AREA
 
 Left = tuple[Pointer, int, int, int]
-"""A packed tile, its steps down and across, which are swapped to transpose it, and its depth."""
+"""A packed tile, its steps by row and by `k`, which a transpose swaps, and its depth."""
 Result = tuple[Pointer, int, Pointer, int, int, int, bool]
 """`out` and its stride, `addend` and its stride, their height and width, and whether to ReLU."""
 Upcoming = tuple[Pointer, Pointer, int, int]
@@ -166,15 +166,15 @@ def _dense_strip(
 ) -> int:
     """Four rows of the result, as many columns as `like` has. Returns the next column."""
     out, out_stride, addend, stride, height, width, relu = result
-    (tile, down, across, depth), start = left, addend + row * stride + column
+    (tile, row_step, k_step, depth), start = left, addend + row * stride + column
     strips = (
         load(start, width_of(like)),
         load(start + stride, width_of(like)),
         load(start + 2 * stride, width_of(like)),
         load(start + 3 * stride, width_of(like)),
     )
-    rows, right = tile + row * down, panel + column
-    strips = matmul_add_four_rows(strips, rows, down, right, _PANEL, depth, across)
+    rows, right = tile + row * row_step, panel + column
+    strips = matmul_add_four_rows(strips, rows, row_step, right, _PANEL, depth, k_step)
     for r in range(4):
         if row + r < height:
             strip = relu_lanes(strips[r]) if relu else strips[r]
@@ -189,8 +189,8 @@ def _matmul_add_tile(
     """`out = addend + tile @ panel`: by the masks, unless a dense product is cheaper."""
     out, out_stride, addend, addend_stride, height, width, relu = result
     masks = as_int64(tile + _TILE_AREA + _MASKS * transposed)
-    down, across = (1, _TILE) if transposed else (_TILE, 1)
-    left = tile, down, across, depth
+    row_step, k_step = (1, _TILE) if transposed else (_TILE, 1)
+    left = tile, row_step, k_step, depth
     if depth and _SPARSE_COST * masks[_TILE] * _PANEL < height * depth * round_up(width, _STRIP):
         for row in range(0, height, _GROUP):
             sums, mask = load(addend + row * addend_stride, _PANEL), masks[row]
@@ -200,9 +200,9 @@ def _matmul_add_tile(
             while mask:
                 k = trailing_zeros(mask)
                 values = load(panel + k * _PANEL, _PANEL)
-                sums = fma(tile[row * down + k * across], values, sums)
+                sums = fma(tile[row * row_step + k * k_step], values, sums)
                 if _GROUP == 2:
-                    more = fma(tile[(row + 1) * down + k * across], values, more)
+                    more = fma(tile[(row + 1) * row_step + k * k_step], values, more)
                 mask &= mask - 1
             store(out + row * out_stride, relu_lanes(sums) if relu else sums, width)
             if _GROUP == 2 and row + 1 < height:

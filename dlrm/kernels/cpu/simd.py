@@ -182,7 +182,7 @@ def where_positive(builder: Any, values: Any, condition: Any, otherwise: Any = N
 
 @simd_intrinsic(_like_first)
 def exp(builder: Any, values: Any) -> Any:
-    """For values up to 0, within 3e-7 of the result. Below -80 it is 0, and NaN stays NaN.
+    """For values up to 0, within 1e-7 of the result. Below -80 it is 0, and NaN stays NaN.
 
     LLVM's own would call the C library for each lane.
     """
@@ -198,7 +198,7 @@ def exp(builder: Any, values: Any) -> Any:
     for part in 355 / 512, math.log(2) - 355 / 512:  # The first product is exact.
         rest = fma(power, floats(-part), rest)
     series = floats(None)
-    for degree in range(6, -1, -1):
+    for degree in range(7, -1, -1):
         series = fma(series, rest, floats(1 / math.factorial(degree)))
     exponent = builder.shl(builder.add(builder.bitcast(rounded, words), words(127)), words(23))
     result = builder.fmul(series, builder.bitcast(exponent, floats))
