@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 
+from dlrm.kernels.allocation import uninitialized
+
 
 def split_rows(whole: Tensor, sizes: Sequence[int]) -> Sequence[Tensor]:
     if len(sizes) < 2:
@@ -42,8 +44,7 @@ class _JoinedGradient:
             return None
         self._lent.add(number)
         if self._whole is None:
-            shape, dtype, device = self._like
-            self._whole = torch.empty(shape, dtype=dtype, device=device)
+            self._whole = uninitialized(*self._like)
         return self._whole.split(self._sizes)[number]
 
     def join(self, grads: Sequence[Tensor]) -> Tensor:
