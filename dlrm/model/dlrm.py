@@ -13,6 +13,7 @@ from dlrm.model.experts import Experts
 from dlrm.model.init import initialize_linears
 from dlrm.model.interactions import Cat, Cross, Dot
 from dlrm.model.mlp import MLP, Linear
+from dlrm.model.segments import pick_rows
 
 
 class DLRMNetwork(nn.Module):
@@ -85,9 +86,12 @@ class DLRMNetwork(nn.Module):
 
     def _with_histories(self, features: Features) -> tuple[Tensor, Tensor]:
         """The pooled rows then the attended histories, and their products with the candidates."""
-        rows, attended, matches = features.pooled.unbind(1), [], []
-        for attention, (name, table) in zip(self.attention, self.candidates.items(), strict=True):
-            candidate = rows[table].contiguous()
-            attended.append(attention(candidate, features.sequences[name]))
-            matches.append((candidate * attended[-1]).sum(1, dtype=torch.float32))
-        return torch.stack([*rows, *attended], 1), SHARPNESS * torch.stack(matches, 1)
+        pooled, *candidates = pick_rows(features.pooled, list(self.candidates.values()))
+        attended, matches = [], []
+        for attention, name, candidate in zip(
+            self.attention, self.candidates, candidates, strict=True
+        ):
+            mix = attention(candidate, features.sequences[name])
+            attended.append(mix[:, None])
+            matches.append((candidate * mix).sum(1, dtype=torch.float32))
+        return torch.cat([pooled, *attended], 1), SHARPNESS * torch.stack(matches, 1)

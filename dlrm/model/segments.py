@@ -1,4 +1,4 @@
-"""`Tensor.split` by rows, where a segment's gradient may be written straight into the whole's.
+"""Takes tensors apart, such that a part's gradient may be written straight into the whole's.
 
 A history is most of a matrix's sums, and the copy that would join its gradient to the others
 takes as long as computing that gradient.
@@ -20,6 +20,18 @@ def split_rows(whole: Tensor, sizes: Sequence[int]) -> Sequence[Tensor]:
     if not whole.requires_grad or torch.compiler.is_compiling():
         return whole.split(list(sizes))
     return cast("Sequence[Tensor]", _Split.apply(whole, sizes))
+
+
+def pick_rows(pooled: Tensor, tables: Sequence[int]) -> Sequence[Tensor]:
+    """`pooled`, and then some tables' rows. Indexing would give each a gradient of all tables."""
+    if not pooled.requires_grad or torch.compiler.is_compiling():
+        return _picked(pooled, tables)
+    return cast("Sequence[Tensor]", _Pick.apply(pooled, tables))
+
+
+def _picked(pooled: Tensor, tables: Sequence[int]) -> tuple[Tensor, ...]:
+    rows = (pooled[:, table].clone(memory_format=torch.contiguous_format) for table in tables)
+    return pooled, *rows
 
 
 def grad_buffer(edge: tuple[Node | None, int], shape: torch.Size) -> Tensor | None:
@@ -68,3 +80,18 @@ class _Split(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None]:
         return ctx.joined_gradient.join(grads), None
+
+
+class _Pick(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, pooled: Tensor, tables: Sequence[int]) -> tuple[Tensor, ...]:
+        ctx.tables = tables
+        return _picked(pooled, tables)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor, *row_grads: Tensor) -> tuple[Tensor, None]:
+        buffer = grad_buffer(ctx.next_functions[0], grad.shape)
+        total = (grad.new_empty(grad.shape) if buffer is None else buffer).copy_(grad)
+        for table, row_grad in zip(ctx.tables, row_grads, strict=True):
+            total[:, table].add_(row_grad)
+        return total, None

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from dlrm.model import Attention, History
-from dlrm.model.segments import split_rows
+from dlrm.model.segments import pick_rows, split_rows
 
 SAMPLES, LENGTH, DIM = 3, 4, 5
 USES = {
@@ -50,3 +50,14 @@ def test_a_gradient_that_a_network_took_for_itself_is_not_overwritten():
     (own,) = torch.autograd.grad(loss, vectors, retain_graph=True)
     (2 * loss).backward()
     torch.testing.assert_close(2 * own.flatten(0, 1), sums.grad[SAMPLES:])
+
+
+def test_picked_rows_have_the_gradients_of_indexing():
+    torch.manual_seed(0)
+    sums, gradients = torch.randn(4 * SAMPLES, DIM, requires_grad=True), []
+    for pick in pick_rows, lambda pooled, tables: [pooled, *(pooled[:, n] for n in tables)]:
+        rows, rest = split_rows(sums, [3 * SAMPLES, SAMPLES])
+        pooled, first, again, last = pick(rows.view(SAMPLES, 3, DIM), [0, 0, 2])
+        loss = (pooled.square().sum(1) * first + again * last * rest).sum()
+        gradients += torch.autograd.grad(loss, sums)
+    torch.testing.assert_close(*gradients)
