@@ -24,16 +24,18 @@ def _skinny_linear(
     outputs: int,
     relu: bool,
 ) -> None:
-    """One dot product for each value of `y`, in the order that reads each weight once."""
+    """One dot product for each value of `y`, in the order that reads the larger matrix once."""
     first, last = thread_range(outputs * samples)
-    output, sample = divmod(first, max(samples, 1))
+    fewer = max(min(samples, outputs), 1)
+    major, minor = divmod(first, fewer)
     for _ in range(first, last):
+        sample, output = (major, minor) if samples > outputs else (minor, major)
         values, weights, sums = x + sample * inputs, weight + output * inputs, splat(0.0, 32)
         for k in range(0, inputs, 32):
             sums = fma(load(values + k, 32, inputs - k), load(weights + k, 32, inputs - k), sums)
         total = reduce_sum(sums) + bias[output] if bias else reduce_sum(sums)
         store(y + sample * outputs + output, splat(0.0 if relu and total < 0 else total, 1))
-        output, sample = (output, sample + 1) if sample + 1 < samples else (output + 1, 0)
+        major, minor = (major, minor + 1) if minor + 1 < fewer else (major + 1, 0)
 
 
 def cast_parameters(
