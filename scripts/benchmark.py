@@ -83,7 +83,7 @@ def cpu_cases() -> Iterator[Case]:
         yield from cases("Optimizers and table types", job, [2048], flags, "floor")
 
     table, two = "Two processes", "--devices 2 --set tables.placement="
-    yield from cases(table, "train kaggle replicated", [128, 2048], two + "replicated", everyone)
+    yield from cases(table, "train kaggle replicated", [128, 2048], two + "replicated")
     for workload in "kaggle", "bags":
         job = f"train {workload} sharded"
         yield from cases(table, job, [2048], two + "sharded", "torchrec,floor")
