@@ -34,7 +34,7 @@ _BATCHES_HELD = 8
 """Those on their way, and on a GPU those whose steps are still queued."""
 _CUBLAS_BYTES, _NCCL_BYTES = 1 << 27, 1 << 30
 """Allowances, since neither library tells what it will take."""
-_FACTOR_COPY = 1.05
+_FACTOR_COPY = 1.09
 """The size of a matrix once it is packed for a product, at most."""
 
 
