@@ -1,13 +1,18 @@
 """Starts a run from an earlier run's model, as `--init-from` does, and from files of vectors."""
 
 import torch
+from torch import Tensor
 
 from dlrm.checkpoint import Checkpoint
+from dlrm.config.data import ColumnConfig
 from dlrm.data import Encoder, Store
-from dlrm.data.encode.vocabulary import UNKNOWN_ROW
+from dlrm.data.encode.vocabulary import RESERVED_ROWS, UNKNOWN_ROW
+from dlrm.errors import DlrmError
 from dlrm.model import DTYPES
 from dlrm.model.layout import stored_parts
 from dlrm.training.step import Step
+
+_ROWS_COMPARED, _MOST_GROWTH = 10_000, 5
 
 
 def warm_start(step: Step, base: Checkpoint, encoder: Encoder) -> None:
@@ -42,8 +47,26 @@ def warm_start(step: Step, base: Checkpoint, encoder: Encoder) -> None:
 def write_pretrained(step: Step, store: Store, base: Encoder | None = None) -> None:
     """Gives rows their files' vectors. Those that `base` has trained keep what they learned."""
     weights, encoder = step.replica.weights(), store.encoder
+    old_rows = {table.name: table.rows for table in base.tables} if base else {}
+    unchecked = set(old_rows)
     for name, rows, vectors in store.pretrained_rows():
-        if base and not encoder.settings.own(name).freeze:
-            is_new = rows >= next(table.rows for table in base.tables if table.name == name)
+        own = encoder.settings.own(name)
+        if name in unchecked and rows[0] >= RESERVED_ROWS:
+            unchecked.remove(name)
+            old = weights[f"tables/{name}"].read(RESERVED_ROWS, min(old_rows[name], _ROWS_COMPARED))
+            _refuse_other_size(name, own, torch.from_numpy(vectors), old)
+        if base and not own.freeze:
+            is_new = rows >= old_rows[name]
             rows, vectors = rows[is_new], vectors[is_new]
         weights[f"tables/{name}"].scatter(torch.from_numpy(rows).long(), torch.from_numpy(vectors))
+
+
+def _refuse_other_size(name: str, own: ColumnConfig, new: Tensor, old: Tensor) -> None:
+    """The network has learned to read vectors of one size. A trained table has other rows too."""
+    norms, theirs = old.float().norm(dim=1), float(new.norm(dim=1).mean())
+    ours = float(norms.mean() if own.freeze else norms.max())
+    if theirs > _MOST_GROWTH * ours or (own.freeze and ours > _MOST_GROWTH * theirs):
+        raise DlrmError(
+            f"the vectors in {own.vectors} have norms of about {theirs:.3g}, but those of "
+            f"{name!r} {ours:.3g}: scale them as the earlier ones were, or train from scratch"
+        )

@@ -71,7 +71,7 @@ def set_up(
         elif not base and store.lacks_vectors:
             raise DlrmError(
                 f"{store.path} was prepared for a run that already had its pretrained vectors, and "
-                "holds none: add --init-from that run, or train on the raw files"
+                "may lack some: add --init-from that run, or train on the raw files"
             )
     if saved:
         run.forget_damaged_best(saved)

@@ -81,6 +81,8 @@ def test_a_printed_history_holds_the_items_own_ids(fit, save, form):
     [
         (0, True, None, {}),
         (-1, False, str, {}),
+        (0, False, lambda ids: str(np.array(ids)), {}),
+        (-1, True, lambda ids: str(np.array(ids, float)), {}),
         ("<PAD>", True, " ".join, {}),
         (99, True, None, {"missing": [99]}),
     ],
@@ -100,6 +102,13 @@ def test_a_padded_history_reads_as_the_plain_one(fit, save, pad, at_end, join, k
     assert any(f"padded with '{pad}'" in note for note in ours.notes) == (not keys)
     scored = (ours.encoder.encode_rows(each[:9]).sequences[0] for each in (padded, frame))
     assert torch.equal(*scored)
+
+
+def test_a_new_day_can_name_its_padding(fit, save, encoder):
+    frame = watch_frame()
+    padded = save(frame.assign(history=[[*ids, "none"] for ids in frame.history]), "day.parquet")
+    later = fit(padded, base=encoder, overrides={"history": {"missing": ["none"]}})
+    assert later.fingerprint == fit(save(frame, "plain.parquet"), base=encoder).fingerprint
 
 
 @pytest.mark.parametrize("items, length", [(2, 2), (2, 3), (3, 8), (50, 5)])

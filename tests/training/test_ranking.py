@@ -125,10 +125,18 @@ def test_a_new_day_takes_a_newer_file_of_vectors(train, run, tmp_path, freeze, d
     assert vocabulary(after.encoder, "shop")[-2:] == ["new1", "new2"]
 
 
-def test_a_newer_file_of_another_width_is_refused(run, tmp_path):
-    pq.write_table(pa.table({"id": ["new"], "embedding": [[0.5, 1]]}), tmp_path / "narrow.parquet")
-    keys = {"data.overrides.shop.vectors": tmp_path / "narrow.parquet"}
-    with pytest.raises(dlrm.DlrmError, match=r"has dim=5, but .* have 2 values"):
+@pytest.mark.parametrize(
+    "vector, message",
+    [
+        ([0.5, 1], r"has dim=5, but .* have 2 values"),
+        ([50.5] * 5, "have norms of about 113, but those of 'shop' 2"),
+        ([0.01] * 5, "have norms of about 0.0224"),
+    ],
+)
+def test_a_newer_file_of_other_vectors_is_refused(run, tmp_path, vector, message):
+    pq.write_table(pa.table({"id": ["new"], "embedding": [vector]}), tmp_path / "other.parquet")
+    keys = {"data.overrides.shop.vectors": tmp_path / "other.parquet"}
+    with pytest.raises(dlrm.DlrmError, match=message):
         dlrm.train(train=views(seed=5), out=tmp_path / "new", init_from=run, set=keys)
 
 

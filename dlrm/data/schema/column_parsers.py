@@ -27,7 +27,7 @@ _HEX_PAIRS = np.frombuffer(bytes(range(256)).hex().encode(), np.uint16)
 _PLAIN_NUMBER = r"^-?(\d+\.?\d*|\.\d+)([eE][-+]?\d{1,2})?$"
 # Any other item matches last and whole, so that nothing within it is changed.
 _PRINTED_ITEM = (
-    r"(?:None|null|nan)(?:[,\s]+|(\])$)|(\d+)\.([\s\]])"
+    r"(?:None|null|nan)(?:[,\s]+|(\])$)|(-?\d+)\.([\s\]])"
     r"""|('[^']*'|"[^"]*"|[^\s,\[\]]+)"""
 )
 _UNITS_A_SECOND = {"s": 1, "ms": 1e3, "us": 1e6, "ns": 1e9}

@@ -22,11 +22,13 @@ def find_padding(histories: pa.Array, marks: tuple[str, str], settings: DataConf
         )
     except cells.BadCellsError:  # The parser reports it, with its row.
         return None
-    length = int(lengths.max(initial=0))
+    is_filled = pc.not_equal(words, "").to_numpy(zero_copy_only=False)
+    lengths = cells.count_by_row(is_filled, lengths)
+    length = int(np.bincount(lengths, minlength=1).argmax())
     is_full = lengths == length
     if length < 2 or is_full.mean() < _NEARLY_ALL:
         return None
-    words = words.filter(is_full.repeat(lengths))
+    words = words.filter(is_filled).filter(is_full.repeat(lengths))
     for pad in pc.unique(words.filter(pc.match_substring_regex(words, _PAD))).to_pylist():
         is_pad = pc.equal(words, pad).to_numpy(zero_copy_only=False).reshape(-1, length)
         is_pad = is_pad[is_pad.any(axis=1)]

@@ -35,8 +35,11 @@ def for_scanning(fitted: DataConfig, given: DataConfig | None) -> DataConfig:
 
 def for_retraining(fitted: DataConfig, given: DataConfig) -> DataConfig:
     """A new day's files may be read and sampled differently, but its features stay."""
-    newer = {name: given.own(name).vectors for name in fitted.pretrained()}
-    fitted = fitted.with_overrides({name: {"vectors": f} for name, f in newer.items() if f})
+    for key, names in ("vectors", fitted.pretrained()), ("missing", fitted.sequences):
+        anew = {
+            name: given.own(name).model_dump(include={key}, exclude_none=True) for name in names
+        }
+        fitted = fitted.with_overrides(anew)
     free = (*_SPLITTING, *RETRAINING_KEYS)
     refuse_contradictions(fitted, given, free, "the run in training.init_from")
     stated = [key for key in RETRAINING_KEYS if key in given.model_fields_set]

@@ -55,8 +55,12 @@ def fit_encoders(
     base: Encoder | None,
     history: History,
     pretrained: Mapping[str, Entries],
+    resumed: bool,
 ) -> Fitted:
-    """The `pretrained` ids of a table take its first rows after the base's, in their order."""
+    """The `pretrained` ids of a table take its first rows after the base's, in their order.
+
+    If `resumed`, they come from the run and not from a file.
+    """
     settings = schema.settings
     given = {n: spill.dictionaries[spill.tables.index(n)].add(*e) for n, e in pretrained.items()}
     census = _Census(settings, spill, split)
@@ -83,10 +87,14 @@ def fit_encoders(
             both = (census.counts[at].sum(axis=1) for at in (spill.tables.index(sequence), n))
             notes += [] if table.hashed else _compare_history(sequence, name, seen, *both)
         if name in given:
-            added = given[name][given[name] >= len(rows)]
-            rows = np.concatenate([rows, added])
-            note = f"{name} takes {len(added):,} new ids from {settings.own(name).vectors}"
-            notes.append(note if base else _coverage(name, settings, counts, rows))
+            is_added = given[name] >= len(rows)
+            rows = np.concatenate([rows, given[name][is_added]])
+            if not resumed:
+                notes.append(
+                    _renewal(name, settings, counts[given[name]], is_added)
+                    if base
+                    else _coverage(name, settings, counts, rows)
+                )
         for seen_now in [counts, with_held_out] * (not table.hashed):
             ages[seen_now > 0] = 0
             rows = _choose(seen.keys, seen_now, ages, rows, settings, columns[name])
@@ -175,6 +183,15 @@ def _coverage(name: str, settings: DataConfig, counts: np.ndarray, given: np.nda
     if not (covered := counts[given].sum()):
         raise DlrmError(f"{file} has no id in common with the training rows' {name!r}")
     return f"{name} starts from {file}, which has {covered / counts.sum():.1%} of its training ids"
+
+
+def _renewal(name: str, settings: DataConfig, counts: np.ndarray, is_added: np.ndarray) -> str:
+    """A note on what a later day's file changes. Both arrays go by the file's ids."""
+    own, added, known = settings.own(name), is_added.sum(), (~is_added).sum()
+    note = f"{name} takes {added:,} new ids from {own.vectors}"
+    if not (known or counts.any()):
+        return f"warning: {note}, but neither the run nor the training rows have any of them"
+    return note + f", which also replaces {known:,} of its vectors" * bool(own.freeze)
 
 
 def _choose(

@@ -223,7 +223,9 @@ class _Preparation:
         encoder, final_encoder, notes, _ = fitted = (
             Fitted(self.format_1, None, [])
             if self.format_1
-            else fit_encoders(schema, spill, split, self.base, history, pretrained)
+            else fit_encoders(
+                schema, spill, split, self.base, history, pretrained, bool(self.resumed)
+            )
         )
         if len(notes := [*schema.notes, *notes]) > _MOST_NOTES:
             notes[_MOST_NOTES:] = [f"and {len(notes) - _MOST_NOTES} more notes on columns"]
