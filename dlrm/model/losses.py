@@ -28,7 +28,6 @@ class TaskLosses(nn.Module):
             raise DlrmError(
                 f"model.label_weights names {unknown[0]!r}, but the labels are {', '.join(names)}"
             )
-        self._has_numbers = not all(task.is_probability for task in tasks)
         self._has_reals = any(task.kind == "real" for task in tasks)
         constants = [_constants(task, weights.get(task.name, 1.0)) for task in tasks]
         table = torch.tensor(constants, dtype=torch.float32).T.contiguous()
@@ -36,12 +35,8 @@ class TaskLosses(nn.Module):
 
     def forward(self, logits: Tensor, labels: Tensor) -> Tensor:
         center, unit, height, shift, weight = self.constants.unbind()
-        if self._has_numbers:
-            targets = ((labels - center) / unit).nan_to_num()
-            losses = height * functional.softplus(logits + shift) - targets * logits
-        else:  # The same, in fewer operations.
-            targets = labels.nan_to_num()
-            losses = functional.softplus(logits) - targets * logits
+        targets = ((labels - center) / unit).nan_to_num()
+        losses = height * functional.softplus(logits + shift) - targets * logits
         if self._has_reals:
             losses = losses.where(height > 0, (logits - targets).square() / 2)
         return losses * (weight * ~labels.isnan())
