@@ -141,6 +141,8 @@ class Lookups(FusedModule):
     def _select(self, batch: Batch, constants: Sequence[_Constants]) -> Iterator[Bags]:
         """Each read's part of the batch."""
         count, ids, offsets = len(self.shape.tables), batch.ids, batch.offsets
+        if offsets is not None and len(self._reads[0].tables) < count:
+            tables, lengths = table_numbers(ids, offsets, count), offsets.diff()
         for read, (own, _, _) in zip(self._reads, constants, strict=True):
             weights = batch.id_weights if read.weighted else None
             if read.sequence is not None:  # Padding reads the row for missing ids.
@@ -152,8 +154,8 @@ class Lookups(FusedModule):
                 yield Bags(_columns(ids, count, own), None, weights)
             else:
                 is_own = own.new_zeros(count).index_fill(0, own, 1)
-                kept = is_own[table_numbers(ids, offsets, count)].nonzero()[:, 0]
-                ends = _columns(offsets.diff(), count, own).cumsum(0)
+                kept = is_own[tables].nonzero()[:, 0]
+                ends = _columns(lengths, count, own).cumsum(0)
                 weights = weights if weights is None else weights[kept]
                 yield Bags(ids[kept], functional.pad(ends, (1, 0)), weights)
 
@@ -180,9 +182,7 @@ class Lookups(FusedModule):
                 continue
             ids = batch.sequences[read.sequence]
             vectors = self._projected(read.tables[0], vectors).view(*ids.shape, self.dim)
-            history = History(vectors, ids >= 0)
-            if torch.compiler.is_exporting() or len(ids) != samples:
-                history = History(vectors.expand(samples, -1, -1), history.mask.expand(samples, -1))
+            history = History(vectors.expand(samples, -1, -1), (ids >= 0).expand(samples, -1))
             sequences[self.shape.sequences[read.sequence].name] = history
         return self._in_order(blocks), sequences
 

@@ -37,27 +37,28 @@ def _picked(pooled: Tensor, tables: Sequence[int]) -> tuple[Tensor, ...]:
 def grad_buffer(edge: tuple[Node | None, int], shape: torch.Size) -> Tensor | None:
     """Where to write the gradient for one of `ctx.next_functions`, if that leads to a segment."""
     node, number = edge
-    if node is not None and node.name() == "ViewBackward0":
+    if node is not None and node.name() in ("ViewBackward0", "ExpandBackward0"):
         return grad_buffer(node.next_functions[0], shape)
     joined = getattr(node, "joined_gradient", None)
-    rows = None if joined is None else joined.lend(number)
-    return None if rows is None else rows.view(shape)
+    return None if joined is None else joined.lend(number, shape)
 
 
 class _JoinedGradient:
     def __init__(self, whole: Tensor, sizes: Sequence[int]) -> None:
         self._sizes, self._like = list(sizes), (whole.shape, whole.dtype, whole.device)
+        self._width = whole.shape[1]
         self._whole: Tensor | None = None
         self._lent: set[int] = set()
 
-    def lend(self, number: int) -> Tensor | None:
-        """A segment's rows, to the first that asks. Whoever else reads it brings its own."""
-        if number in self._lent:
+    def lend(self, number: int, shape: torch.Size) -> Tensor | None:
+        """A segment's rows, to the first that asks. Whoever else reads it brings its own, as does
+        one that reads it expanded to more values."""
+        if number in self._lent or shape.numel() != self._sizes[number] * self._width:
             return None
         self._lent.add(number)
         if self._whole is None:
             self._whole = uninitialized(*self._like)
-        return self._whole.split(self._sizes)[number]
+        return self._whole.split(self._sizes)[number].view(shape)
 
     def join(self, grads: Sequence[Tensor]) -> Tensor:
         whole, lent = self._whole, self._lent

@@ -19,7 +19,7 @@ def forward(split, use, kernels="numba"):
     torch.manual_seed(0)
     sums = torch.randn(SAMPLES * (1 + LENGTH), DIM).mul(0.3).requires_grad_()
     candidate, rows = split(sums, [SAMPLES, SAMPLES * LENGTH])
-    vectors, layer = rows.view(SAMPLES, LENGTH, DIM), Attention(LENGTH)
+    vectors, layer = rows.view(SAMPLES, LENGTH, DIM).expand(SAMPLES, -1, -1), Attention(LENGTH)
     layer.kernels, mask = kernels, torch.ones(SAMPLES, LENGTH).bool()
     mixed = USES[use](lambda keys: layer(candidate, History(keys, mask)), vectors)
     return sums, vectors, (candidate + mixed).square().sum()
@@ -50,6 +50,16 @@ def test_a_gradient_that_a_network_took_for_itself_is_not_overwritten():
     (own,) = torch.autograd.grad(loss, vectors, retain_graph=True)
     (2 * loss).backward()
     torch.testing.assert_close(2 * own.flatten(0, 1), sums.grad[SAMPLES:])
+
+
+def test_a_history_that_all_samples_share_gets_the_sum_of_their_gradients():
+    torch.manual_seed(0)
+    sums, gradients = torch.randn(SAMPLES + LENGTH, DIM, requires_grad=True), []
+    for split in split_rows, torch.split:
+        candidate, rows = split(sums, [SAMPLES, LENGTH])
+        history = History(rows.expand(SAMPLES, -1, -1), torch.ones(SAMPLES, LENGTH).bool())
+        gradients += torch.autograd.grad(Attention(LENGTH)(candidate, history).sum(), sums)
+    torch.testing.assert_close(*gradients)
 
 
 def test_picked_rows_have_the_gradients_of_indexing():
