@@ -226,6 +226,12 @@ class Parser:
         )
         return columns, [text, *(bag.text for bag in bags)]
 
+    @functools.cached_property
+    def _pads(self) -> dict[str, np.ndarray]:
+        """The keys of each padded sequence's pads."""
+        words = {name: self.settings.own(name).missing for name in self.settings.sequences}
+        return {name: _hash(pa.array(own))[0] for name, own in words.items() if own}
+
     def _classes(self, name: str, column: pa.Array) -> np.ndarray:
         labels = cells.as_labels(column, self.settings.positive)
         if self.settings.is_one_binary:
@@ -256,8 +262,8 @@ class Parser:
             )
         bags = _Bags(lengths, keys, text, weights)
         filled = keys != 0
-        if is_sequence and own.missing:
-            filled &= ~np.isin(keys, _hash(pa.array(own.missing))[0])
+        if name in self._pads:
+            filled &= ~np.isin(keys, self._pads[name])
         bags = bags if filled.all() else bags.only(filled)
         if is_sequence and bags.lengths.max(initial=0) > (most := settings.length_of(name)):
             ends = bags.lengths.cumsum().repeat(bags.lengths)
