@@ -7,7 +7,7 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from dlrm.kernels.cpu.simd import VectorType, call_llvm, shuffle, simd_intrinsic
+from dlrm.kernels.cpu.simd import VectorType, fmuladd, shuffle, simd_intrinsic
 from dlrm.kernels.instructions import HAS_AVX512
 
 BLOCK_ROWS, BLOCK_COLUMNS = 4, 4 if HAS_AVX512 else 2
@@ -40,7 +40,7 @@ def dot_block(builder: Any, left: Any, right: Any, width: Any) -> Any:
 
     `width` is a multiple of 16.
     """
-    index, fma = width.type, f"llvm.fmuladd.v{_LANES}f32"
+    index = width.type
 
     def load_rows(matrix: Any, count: int, column: Any) -> list[Any]:
         starts = (builder.add(builder.mul(width, index(row)), column) for row in range(count))
@@ -51,7 +51,7 @@ def dot_block(builder: Any, left: Any, right: Any, width: Any) -> Any:
     with cgutils.for_range_slice(builder, index(0), width, index(_LANES)) as (column, _):
         rows = load_rows(left, BLOCK_ROWS, column), load_rows(right, BLOCK_COLUMNS, column)
         for slot, (one, other) in zip(slots, itertools.product(*rows), strict=True):
-            builder.store(call_llvm(builder, fma, _FLOATS, one, other, builder.load(slot)), slot)
+            builder.store(fmuladd(builder, one, other, builder.load(slot)), slot)
     dots = _sum_each(builder, [builder.load(slot) for slot in slots])
     lanes = (range(k, k + BLOCK_COLUMNS) for k in range(0, _LANES, BLOCK_COLUMNS))
     return cgutils.pack_array(builder, [shuffle(builder, dots, dots, [*row]) for row in lanes])

@@ -74,6 +74,11 @@ def _broadcast(builder: Any, value: Any, width: int) -> Any:
     return shuffle(builder, lone, lone, [0] * width)
 
 
+def fmuladd(builder: Any, factor: Any, values: Any, addend: Any) -> Any:
+    name = f"llvm.fmuladd.v{values.type.count}f32"
+    return call_llvm(builder, name, values.type, factor, values, addend)
+
+
 def _first_lanes(builder: Any, count: Any, width: int) -> Any:
     limit = _broadcast(builder, builder.trunc(count, _INT), width)
     return builder.icmp_signed("<", limit.type(list(range(width))), limit)
@@ -158,7 +163,7 @@ def fma(builder: Any, factor: Any, values: Any, addend: Any) -> Any:
     """`factor * values + addend`, where `factor` is a vector or a number."""
     lanes = values.type.count
     factor = factor if factor.type == values.type else _broadcast(builder, factor, lanes)
-    return call_llvm(builder, f"llvm.fmuladd.v{lanes}f32", values.type, factor, values, addend)
+    return fmuladd(builder, factor, values, addend)
 
 
 @simd_intrinsic(_like_first)
@@ -187,19 +192,15 @@ def exp(builder: Any, values: Any) -> Any:
     LLVM's own would call the C library for each lane.
     """
     floats, words = values.type, ir.VectorType(_INT, values.type.count)
-
-    def fma(*operands: Any) -> Any:
-        return call_llvm(builder, f"llvm.fmuladd.v{floats.count}f32", floats, *operands)
-
     # Adding this rounds to a whole number, and leaves that number in the lowest bits.
     rounder = floats(1.5 * 2**23)
-    rounded = fma(values, floats(1 / math.log(2)), rounder)
+    rounded = fmuladd(builder, values, floats(1 / math.log(2)), rounder)
     power, rest = builder.fsub(rounded, rounder), values
     for part in 355 / 512, math.log(2) - 355 / 512:  # The first product is exact.
-        rest = fma(power, floats(-part), rest)
+        rest = fmuladd(builder, power, floats(-part), rest)
     series = floats(None)
     for degree in range(7, -1, -1):
-        series = fma(series, rest, floats(1 / math.factorial(degree)))
+        series = fmuladd(builder, series, rest, floats(1 / math.factorial(degree)))
     exponent = builder.shl(builder.add(builder.bitcast(rounded, words), words(127)), words(23))
     result = builder.fmul(series, builder.bitcast(exponent, floats))
     return builder.select(builder.fcmp_ordered("<", values, floats(-80)), floats(None), result)
